@@ -1,0 +1,1 @@
+"""All of dpmerge's logic. Internal: programs import `dpmerge`."""

@@ -1,0 +1,61 @@
+"""What dpmerge tells people: errors, notices, and figures rounded in the safe direction."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from decimal import ROUND_CEILING, Decimal
+
+
+class InputError(ValueError):
+    """Bad input. The message names the file, the field and the fix."""
+
+
+class Refused(Exception):
+    """The input is well formed, but a check said no."""
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A warning: a stable code for programs, and a sentence for people."""
+
+    code: str
+    message: str
+
+
+def round_up(value: float, digits: int) -> float:
+    """The least number with `digits` significant digits that is not below `value`."""
+    if value == 0 or math.isinf(value):
+        return value
+    exact = Decimal(repr(float(value)))
+    return float(exact.quantize(Decimal(1).scaleb(exact.adjusted() - digits + 1), ROUND_CEILING))
+
+
+def show_epsilon(epsilon: float | None) -> str:
+    if epsilon is None:
+        return "n/a"
+    if math.isinf(epsilon):
+        return "∞"
+    rounded = round_up(epsilon, 3)
+    if 100 <= rounded < 1e9:
+        return f"{rounded:,.0f}"
+    return f"{rounded:#.3g}" if rounded else "0"
+
+
+def show_share(share: float) -> str:
+    """A weight or chance as a percentage that never reads as 0% or 100% unless it is."""
+    digits = 3 if share < 0.999 or share == 1 else 2 - math.floor(math.log10(1 - share))
+    return f"{Decimal(f'{100 * share:.{digits}g}'):f}%"
+
+
+def listing(names: Iterable[object], most: int = 6) -> str:
+    """'a, b and c', cut short past `most` names."""
+    items = [str(name) for name in names]
+    if len(items) > most:
+        items = [*items[: most - 1], f"{len(items) - most + 1} more"]
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def quoted(text: object) -> str:
+    """A user's value inside a message, cut so that it cannot drown the message."""
+    text = str(text)
+    return f"'{text}'" if len(text) <= 60 else f"'{text[:57]}…'"

@@ -1,0 +1,111 @@
+"""A model is a set of noisy steps. These values say what happened; `accounting` prices them."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import combinations
+
+MAX_STEPS = 10**9
+
+
+@dataclass(frozen=True, order=True)
+class Phase:
+    """`steps` steps of DP-SGD at one noise multiplier and sampling rate."""
+
+    noise_multiplier: float
+    sample_rate: float
+    steps: int
+
+    def __post_init__(self) -> None:
+        # Written so that NaN fails.
+        if not 0 <= self.noise_multiplier < math.inf:
+            raise ValueError("the noise multiplier must be 0 or more")
+        if not 0 < self.sample_rate <= 1:
+            raise ValueError("the sampling rate must be above 0 and at most 1")
+        if not (self.steps >= 1 and self.steps % 1 == 0):
+            raise ValueError("the steps must be a whole number above 0")
+
+
+@dataclass(frozen=True, order=True)
+class Claim:
+    """An (ε, δ) guarantee whose mechanism is unknown."""
+
+    epsilon: float
+    delta: float
+
+    def __post_init__(self) -> None:
+        if not (self.epsilon >= 0 and 0 <= self.delta < 1):
+            raise ValueError("a claim needs ε ≥ 0 and 0 ≤ δ < 1")
+
+
+@dataclass(frozen=True)
+class Run:
+    """The first steps of one training run: as many as `phases` holds.
+
+    A run that is known only by its guarantee has `claim` or `rho` (zCDP) in place of phases.
+    Runs with a label in common in `noise_sources` drew the same noise.
+    """
+
+    key: str
+    phases: tuple[Phase, ...] = ()
+    shuffled: bool = False
+    claim: Claim | None = None
+    rho: float | None = None
+    noise_sources: frozenset[str] = frozenset()
+
+    @property
+    def length(self) -> int:
+        return count(self.phases)
+
+
+Steps = tuple[Run, ...]
+
+
+def count(phases: Iterable[Phase]) -> int:
+    return sum(phase.steps for phase in phases)
+
+
+def union(sets: Iterable[Steps]) -> Steps:
+    """What showing all of `sets` reveals: each run once, as far as any of them goes."""
+    longest: dict[str, Run] = {}
+    for steps in sets:
+        for run in steps:
+            if run.key not in longest or run.length > longest[run.key].length:
+                longest[run.key] = run
+    return tuple(longest.values())
+
+
+def shares_noise(steps: Steps) -> bool:
+    return any(a.noise_sources & b.noise_sources for a, b in combinations(steps, 2))
+
+
+def coalesce(phases: Iterable[Phase]) -> tuple[Phase, ...]:
+    """Joins neighbouring phases that differ only in length."""
+    joined: list[Phase] = []
+    for phase in phases:
+        steps = phase.steps
+        if joined and _kind(joined[-1]) == _kind(phase):
+            steps += joined.pop().steps
+        joined.append(Phase(*_kind(phase), steps))
+    return tuple(joined)
+
+
+def split(phases: Iterable[Phase], position: int) -> tuple[tuple[Phase, ...], tuple[Phase, ...]]:
+    """The first `position` steps, and the rest."""
+    head, tail = [], []
+    for phase in phases:
+        taken = min(position, phase.steps)
+        position -= taken
+        if taken:
+            head.append(Phase(*_kind(phase), taken))
+        if taken < phase.steps:
+            tail.append(Phase(*_kind(phase), phase.steps - taken))
+    return coalesce(head), coalesce(tail)
+
+
+def is_prefix(first: tuple[Phase, ...], whole: tuple[Phase, ...]) -> bool:
+    return split(whole, count(first))[0] == coalesce(first)
+
+
+def _kind(phase: Phase) -> tuple[float, float]:
+    return phase.noise_multiplier, phase.sample_rate

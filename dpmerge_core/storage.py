@@ -1,0 +1,39 @@
+"""Where stored state lives, and writes that a crash cannot leave half done."""
+
+import hashlib
+import os
+import secrets
+from pathlib import Path
+
+import platformdirs
+
+from dpmerge_core.messages import InputError
+
+
+def home() -> Path:
+    path = Path(os.environ.get("DPMERGE_HOME") or platformdirs.user_data_dir("dpmerge"))
+    try:
+        path.mkdir(parents=True, exist_ok=True, mode=0o700)
+    except OSError as error:
+        raise InputError(
+            f"{path}: cannot keep dpmerge's state here ({error.strerror}). "
+            "Set DPMERGE_HOME to a folder that you can write to."
+        ) from None
+    return path
+
+
+def write_atomically(path: Path, text: str) -> None:
+    scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    scratch.write_text(text, encoding="utf-8")
+    scratch.replace(path)
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def stamp(path: Path) -> tuple[int, int, int]:
+    """Changes whenever the file does: the key under which its contents are cached."""
+    status = path.stat()
+    return status.st_mtime_ns, status.st_ctime_ns, status.st_size
