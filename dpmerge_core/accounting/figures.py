@@ -37,7 +37,9 @@ class Figure:
     def finite(self) -> bool:
         return self.epsilon is not None and math.isfinite(self.epsilon)
 
-    def to_json(self) -> dict[str, float | str | None]:
+    def to_json(self) -> dict[str, float | str | None] | None:
+        if self.epsilon is None:
+            return None
         return {"rdp": json_epsilon(self.rdp), "pld": json_epsilon(self.pld)}
 
 

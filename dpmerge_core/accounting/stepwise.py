@@ -7,7 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dpmerge_core.accounting import figures
-from dpmerge_core.accounting.cost import LEAST_AMPLIFIED_NOISE, Cost, Mixture, cost_of, priced_phases
+from dpmerge_core.accounting.cost import (
+    LEAST_AMPLIFIED_NOISE,
+    Cost,
+    Mixture,
+    cost_of,
+    priced_phases,
+)
 from dpmerge_core.accounting.figures import Figure
 from dpmerge_core.accounting.profiles import pool_upward
 from dpmerge_core.steps import Phase, Run, Steps

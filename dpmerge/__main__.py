@@ -1,0 +1,3 @@
+from dpmerge_core.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,147 @@
+"""What each command does and prints."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import textwrap
+from argparse import Namespace
+from collections.abc import Iterable
+from importlib.util import find_spec
+from pathlib import Path
+
+from dpmerge_core import api
+from dpmerge_core import demo as demos
+from dpmerge_core.accounting.figures import Figure
+from dpmerge_core.evaluation import Evaluation
+from dpmerge_core.merge import Merge, own_figure
+from dpmerge_core.messages import InputError, listing, quoted, show_epsilon, show_share
+from dpmerge_core.portfolio import sources
+from dpmerge_core.portfolio.validation import Validation, load_validation
+from dpmerge_core.portfolio.values import Portfolio
+from dpmerge_core.release import verify as verifying
+
+
+def app(args: Namespace) -> int:
+    spec = find_spec("dpmerge_ui")
+    assert spec and spec.origin
+    package = Path(spec.origin).parent
+    # The wheel carries the entry point inside the package; a checkout has it alongside.
+    script = (
+        package / "_app" / "app.py" if (package / "_app").is_dir() else package.parent / "app.py"
+    )
+    command = [sys.executable, "-P", "-m", "streamlit", "run", str(script)]
+    if args.port is not None:
+        if not 0 < args.port < 2**16:
+            raise InputError(f"--port is {args.port}. Give a number from 1 to 65535.")
+        command += ["--server.port", str(args.port)]
+    if args.portfolio:
+        sources.discover(args.portfolio)
+        os.environ["DPMERGE_PORTFOLIO"] = str(args.portfolio.resolve())
+    if os.name == "posix":
+        # Becoming the server means that whatever stops us stops it.
+        os.execv(sys.executable, command)
+    return subprocess.call(command)
+
+
+def demo(args: Namespace) -> int:
+    demos.write_demo(args.portfolio, args.folder)
+    folder = shlex.quote(str(args.folder))
+    print(f"Wrote four Opacus checkpoints, runs.csv and validation.csv to {folder}. Try:")
+    print(f"  dpmerge account {folder} --method lc --weights 1,1,1,0")
+    return 0
+
+
+def account(args: Namespace) -> int:
+    portfolio, merge, validation = _inputs(args)
+    evaluation = api.account(portfolio, merge, delta=args.delta, validation=validation)
+    if args.json:
+        print(json.dumps(evaluation.to_json(), indent=2, allow_nan=False))
+    else:
+        _print_evaluation(evaluation)
+    return 0
+
+
+def export(args: Namespace) -> int:
+    portfolio, merge, validation = _inputs(args)
+    release = api.export(
+        portfolio, merge, args.out, epsilon=args.epsilon, delta=args.delta,
+        validation=validation, acknowledge=args.acknowledge,
+    )  # fmt: skip
+    print(f"Certified {_figure(release.certified)} at δ = {args.delta:g}")
+    if release.drawn:
+        print(
+            f"The draw picked {release.drawn}. Taken alone, it has {_figure(release.released_model)}"
+        )
+    print(f"Ship {args.out / 'public'}. Keep {args.out / 'internal'} to yourselves.")
+    _print_list("Warnings", (warning.message for warning in release.warnings))
+    models = portfolio.with_ancestors(list(merge.chosen(portfolio)[0]))
+    if assumed := [model.name for model in models if model.sampling_assumed]:
+        _print_list(
+            "Assumed", [f"{listing(assumed)} used Poisson sampling. If not, this ε is too small."]
+        )
+    return 0
+
+
+def verify(args: Namespace) -> int:
+    result = verifying.verify(args.folder)
+    if not result.ok:
+        print("\n".join(f"dpmerge: not verified: {p}" for p in result.problems), file=sys.stderr)
+        return 1
+    print(f"Verified: certified {_figure(result.certified)} at δ = {result.delta:g}")
+    print(f"The hash matches for {listing(result.checked)}.")
+    return 0
+
+
+def _inputs(args: Namespace) -> tuple[Portfolio, Merge, Validation | None]:
+    try:
+        weights = [float(weight) for weight in args.weights.split(",")]
+    except ValueError:
+        raise InputError(
+            f"--weights is {quoted(args.weights)}. Give numbers between commas, such as 0.5,0.3,0.2."
+        ) from None
+    merge = Merge(args.method, weights)
+    portfolio = sources.load_portfolio(args.portfolio)
+    path = args.validation or sources.validation_beside(portfolio)
+    validation = load_validation(path, label=args.label, public=args.public_validation) if path else None
+    return portfolio, merge, validation
+
+
+def _figure(figure: Figure) -> str:
+    if figure.epsilon is None:
+        return f"not available. {figure.note}"
+    both = f"PLD {show_epsilon(figure.pld)}, RDP {show_epsilon(figure.rdp)}"
+    return f"ε {show_epsilon(figure.epsilon)} ({both}) {figure.note}".strip()
+
+
+def _print_evaluation(evaluation: Evaluation) -> None:
+    merge, delta = evaluation.merge, evaluation.delta
+    method = "Average the weights (LC)" if merge.method == "lc" else "Pick one at random (RS)"
+    print(f"{method}, at δ = {delta:g}\n")
+    width = max(map(len, evaluation.portfolio.names))
+    for model, weight in zip(evaluation.portfolio.models, merge.weights, strict=True):
+        print(
+            f"  {model.name:<{width}}  {show_share(weight):>7}  {_figure(own_figure(model, delta))}"
+        )
+    print(f"\nCertified  {_figure(evaluation.certified)}")
+    if merge.method == "lc":
+        caveat = "" if evaluation.stepwise.epsilon is None else "  [an estimate, not a guarantee]"
+        print(f"Step-wise  {_figure(evaluation.stepwise)}{caveat}")
+    accuracy = "not available." if evaluation.accuracy is None else f"{evaluation.accuracy:.2%}"
+    print(f"Accuracy   {accuracy} {evaluation.accuracy_note}".strip())
+    print(f"All-in     {_figure(evaluation.all_in)}")
+    baselines = evaluation.baselines
+    print(
+        "Baselines  "
+        + ", ".join(f"{k} composition {show_epsilon(baselines[k])}" for k in ("basic", "advanced"))
+    )
+    _print_list("Warnings", (warning.message for warning in evaluation.warnings))
+    _print_list("Assumed", evaluation.assumptions)
+
+
+def _print_list(title: str, items: Iterable[str]) -> None:
+    if lines := [
+        textwrap.fill(i, 100, initial_indent="  - ", subsequent_indent="    ") for i in items
+    ]:
+        print(f"\n{title}", *lines, sep="\n")

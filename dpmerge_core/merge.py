@@ -1,0 +1,148 @@
+"""A merge (a method and weights), and its certified and step-wise ε."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dpmerge_core import steps
+from dpmerge_core.accounting import figures, stepwise
+from dpmerge_core.accounting.figures import Figure
+from dpmerge_core.messages import InputError, listing, quoted
+from dpmerge_core.models import compatibility
+from dpmerge_core.portfolio.values import Model, Portfolio
+
+METHODS = ("rs", "lc")
+
+
+@dataclass(frozen=True)
+class Merge:
+    """Random selection ('rs') or linear combination ('lc').
+
+    The weights follow the portfolio's order, and are scaled to sum to 1.
+    """
+
+    method: str
+    weights: Sequence[float]
+
+    def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            raise InputError(f"method is {quoted(self.method)}. Use 'rs' or 'lc'.")
+        try:
+            weights = [float(weight) for weight in self.weights]
+        except (TypeError, ValueError):
+            raise InputError("weights must be numbers, such as 0.5, 0.3, 0.2.") from None
+        if bad := [w for w in weights if not (w == 0 or 1e-100 <= w <= 1e100)]:
+            raise InputError(
+                f"weights include {bad[0]:g}. Give numbers that are 0 or more, such as 0.5."
+            )
+        if not any(weights):
+            raise InputError("weights are all zero. Give at least one model a weight above 0.")
+        total = math.fsum(weights)
+        # Weights that already sum to 1 stay as they are, so a printed command repeats exactly.
+        scale = 1.0 if abs(total - 1) < 1e-14 else total
+        object.__setattr__(self, "weights", tuple(weight / scale for weight in weights))
+
+    def chosen(self, portfolio: Portfolio) -> tuple[tuple[Model, ...], tuple[float, ...]]:
+        """The models with a weight above zero, and their weights."""
+        if len(self.weights) != len(portfolio.models):
+            raise InputError(
+                f"weights has {len(self.weights)} values for {len(portfolio.models)} models. Give "
+                f"one for each, in this order: {listing(portfolio.names, 12)}. Use 0 to leave one out."
+            )
+        pairs = [(m, w) for m, w in zip(portfolio.models, self.weights, strict=True) if w > 0]
+        return tuple(m for m, _ in pairs), tuple(w for _, w in pairs)
+
+
+def merge_of(portfolio: Portfolio, method: str, weights: dict[Model, float]) -> Merge:
+    return Merge(method, [weights.get(model, 0.0) for model in portfolio.models])
+
+
+def own_figure(model: Model, delta: float) -> Figure:
+    return figures.of_steps(model.steps, delta)
+
+
+def joint_figure(models: Sequence[Model], delta: float) -> Figure:
+    return figures.of_steps(steps.union(model.steps for model in models), delta)
+
+
+def all_in_figure(portfolio: Portfolio, delta: float) -> Figure:
+    if portfolio.left_out:
+        return Figure(note=f"It would count {listing(portfolio.left_out)}, whose ε is not known.")
+    return joint_figure(portfolio.models, delta)
+
+
+def certified_figure(portfolio: Portfolio, merge: Merge, delta: float) -> Figure:
+    models, weights = merge.chosen(portfolio)
+    if merge.method == "rs":
+        return figures.of_lottery([model.steps for model in models], weights, delta)
+    if terms := one_shot_terms(models, weights):
+        return figures.of_costs([stepwise.one_shot_cost(terms)], [1.0], delta)
+    return joint_figure(models, delta)
+
+
+def one_shot_terms(models: Sequence[Model], weights: Sequence[float]) -> list[tuple[float, float]]:
+    """Each (weight × sensitivity, σ), if these are independent one-shot releases; else nothing."""
+    revealed = steps.union(model.steps for model in models)
+    if len(models) < 2 or len(revealed) != len(models) or steps.shares_noise(revealed):
+        return []
+    terms = []
+    for model, weight in zip(models, weights, strict=True):
+        fields = model.fields
+        if fields.get("mechanism") != "gaussian" or "max_grad_norm" not in fields:
+            return []
+        if model.ancestors or model.run is None or fields.get("microbatch_size", 1) > 1:
+            return []
+        terms.append((weight * fields["max_grad_norm"], model.run.phases[0].noise_multiplier))
+    return terms if compatibility.same_trained_tensors(models) else []
+
+
+def stepwise_figure(portfolio: Portfolio, merge: Merge, certified: Figure, delta: float) -> Figure:
+    models, weights = merge.chosen(portfolio)
+    if merge.method == "rs":
+        return Figure(note="It applies only to averaging (LC).")
+    if certified.epsilon is None:
+        return certified
+    if one_shot_terms(models, weights):
+        return Figure(
+            note="These are one-shot releases, whose certified ε already follows the weights."
+        )
+    private = [(m, m.run, w) for m, w in zip(models, weights, strict=True) if m.run]
+    if reason := _why_no_stepwise([model for model, _, _ in private]):
+        return Figure(note=reason)
+    earlier = steps.union(tuple(r for r in m.steps if r != m.run) for m in models)
+    keys = [run.key for _, run, _ in private]
+    if len(keys) < 2 or len({*keys, *(run.key for run in earlier)}) < len(keys) + len(earlier):
+        note = "There are no separate runs to pool, so it equals the certified ε."
+        return Figure(certified.rdp, certified.pld, note)
+    terms = [
+        stepwise.Term(run, weight * model.fields["learning_rate"] * model.fields["max_grad_norm"])
+        for model, run, weight in private
+    ]
+    return stepwise.figure(terms, earlier, certified, delta)
+
+
+def _why_no_stepwise(models: Sequence[Model]) -> str:
+    for model in models:
+        fields, name = model.fields, model.name
+        schedule = fields.get("lr_schedule", "constant").casefold()
+        if not (model.run and model.run.phases):
+            return f"{name} has only a claimed guarantee. It needs noise_multiplier, sample_rate and steps."
+        if fields.get("mechanism") == "gaussian":
+            return f"{name} is a one-shot release, not DP-SGD."
+        if model.run.shuffled:
+            return f"{name} used shuffled batches. It needs sampling 'poisson' or 'full'."
+        if fields.get("microbatch_size", 1) > 1:
+            return f"{name} used microbatches. It needs microbatch_size 1."
+        if fields.get("optimizer", "sgd") not in ("sgd", "dpsgd"):
+            return f"{name} used {quoted(fields['optimizer'])}. It needs optimizer 'sgd'."
+        if schedule not in ("constant", "no", "false"):
+            return f"{name} has a learning-rate schedule. It needs one constant learning_rate."
+        if missing := [
+            k for k in ("learning_rate", "max_grad_norm", "optimizer") if k not in fields
+        ]:
+            return f"It needs {listing(missing)} for {name}. Add that to the runs table."
+    if len({model.fields.get("momentum") for model in models}) > 1:
+        return "It needs one momentum, stated for all the runs."
+    if not compatibility.same_trained_tensors(models):
+        return "It needs every run to have trained the same tensors, and some were frozen in only some."
+    return ""

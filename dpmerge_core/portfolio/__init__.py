@@ -1,0 +1,1 @@
+"""Users' files in, a checked Portfolio out. Imports torch only to open a checkpoint."""

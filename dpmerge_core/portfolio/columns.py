@@ -1,0 +1,188 @@
+"""The runs table's columns: their names, their aliases, and the values that they allow."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dpmerge_core.messages import InputError, listing, quoted
+from dpmerge_core.portfolio import limits
+from dpmerge_core.portfolio.text import key_of, parse_number
+from dpmerge_core.steps import MAX_STEPS, Phase, coalesce
+
+Fields = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Row:
+    """What one source says about one model, as text under the columns' own names."""
+
+    origin: str
+    cells: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Number:
+    allowed: Callable[[float], bool]
+    wanted: str
+    whole: bool = False  # so that '1,000' is not taken for a decimal
+    integer: bool = False
+
+    def __call__(self, text: str) -> float:
+        value = parse_number(text, whole=self.whole)
+        if not self.allowed(value) or (self.integer and value % 1):
+            raise ValueError(f"is impossible. Give {self.wanted}")
+        return int(value) if self.integer else value
+
+
+def _choice(**spellings: str) -> Callable[[str], str]:
+    known = {word: value for value, words in spellings.items() for word in [value, *words.split()]}
+    known = {key_of(word): value for word, value in known.items()}
+
+    def parse(text: str) -> str:
+        if key_of(text) not in known:
+            raise ValueError(f"is not supported. Use one of: {', '.join(spellings)}")
+        return known[key_of(text)]
+
+    return parse
+
+
+_yes_no = _choice(yes="y true t 1 10 x ja wahr oui vrai sí verdadero", no="n false f 0 00 nein "
+                  "falsch non faux falso")  # fmt: skip
+
+
+def _flag(text: str) -> bool:
+    return _yes_no(text) == "yes"
+
+
+def _accuracy(text: str) -> float:
+    value = Number(lambda x: 0 <= x <= 100, "a share such as 0.91, or 91%")(text)
+    return value / 100 if value > 1 else value
+
+
+def parse_history(entries: Any) -> tuple[Phase, ...]:
+    try:
+        entries = json.loads(entries) if isinstance(entries, str) else entries
+        if not isinstance(entries, list | tuple) or len(entries) > limits.PHASES:
+            raise ValueError(f"it is not a list of at most {limits.PHASES:,} phases")
+        phases = [Phase(float(sigma), float(q), float(n)) for sigma, q, n in entries if n != 0]  # type: ignore[arg-type]
+        if sum(phase.steps for phase in phases) > MAX_STEPS:
+            raise ValueError(f"it has over {MAX_STEPS:,} steps")
+        return coalesce(Phase(p.noise_multiplier, p.sample_rate, int(p.steps)) for p in phases)
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+        raise ValueError(
+            f"cannot be read ({error}). Give a list of [noise_multiplier, sample_rate, steps]"
+        ) from None
+
+
+_COUNT = Number(lambda x: 1 <= x <= 1e12, "a whole number, 1 or more", True, True)
+_POSITIVE = Number(lambda x: 1e-30 < x < 1e30, "a number above 0")
+_BUDGET = Number(lambda x: x >= 0, "a number, 0 or more")
+
+# name: (parser, aliases)
+COLUMNS: dict[str, tuple[Callable[[str], Any], str]] = {
+    "name": (str, "model model_name label run_name"),
+    "file": (str, "path filename file_path checkpoint checkpoint_path ckpt model_file model_path"),
+    "noise_multiplier": (
+        Number(lambda x: 0 <= x < math.inf, "σ, a number that is 0 or more"),
+        "sigma σ noise noise_mult",
+    ),
+    "sample_rate": (
+        Number(lambda x: 1e-12 <= x <= 1, "q, above 0 and at most 1 (batch size ÷ dataset size)"),
+        "q sampling_rate sampling_prob sampling_probability",
+    ),
+    "steps": (_COUNT, "t n_steps num_steps total_steps iterations iters"),
+    "batch_size": (_COUNT, "batch bs expected_batch_size logical_batch_size"),
+    "dataset_size": (_COUNT, "n n_train train_size num_examples num_samples sample_size"),
+    "epochs": (Number(lambda x: 0 < x <= 1e9, "a number above 0", True), "n_epochs num_epochs"),
+    "history": (parse_history, "phases"),
+    "sampling": (
+        _choice(
+            poisson="poissonsampling",
+            full="fullbatch",
+            shuffle="shuffled shuffling fixed sequential",
+        ),
+        "sampler sampling_method batching",
+    ),
+    "poisson_sampling": (_flag, "poisson"),
+    "shuffle": (_flag, "shuffled"),
+    "max_grad_norm": (_POSITIVE, "clip c clip_norm clipping_norm l2_norm_clip sensitivity "
+                      "max_per_sample_grad_norm"),
+    "learning_rate": (_POSITIVE, "lr eta η"),
+    "lr_schedule": (str, "scheduler lr_scheduler learning_rate_schedule"),
+    "optimizer": (key_of, "optimiser optim"),
+    "momentum": (Number(lambda x: 0 <= x <= 1, "a number from 0 to 1"), ""),
+    "mechanism": (_choice(dpsgd="", gaussian="oneshot"), ""),
+    "epsilon": (_BUDGET, "eps ε claimed_epsilon"),
+    "delta": (Number(lambda x: 0 <= x < 1, "δ, from 0 to below 1, such as 1e-5"), "δ target_delta"),
+    "rho": (_BUDGET, "ρ zcdp"),
+    "dataset": (str, "dataset_name"),
+    "unit": (str, "privacy_unit"),
+    "records_per_person": (_COUNT, "records_per_user group_size max_contributions"),
+    "neighbouring": (
+        _choice(add_remove="addorremove addorremoveone zeroout replacespecial unbounded"),
+        "neighboring adjacency neighbouring_relation neighboring_relation",
+    ),
+    "run_id": (str, ""),
+    "parent": (str, "parent_model parent_name fine_tuned_from resumed_from resume_from init_from"),
+    "history_includes_parent": (_flag, ""),
+    "seed": (str, "random_seed manual_seed noise_seed torch_seed random_state"),
+    "microbatch_size": (_COUNT, ""),
+    "num_microbatches": (_COUNT, "microbatches"),
+    "public_only": (_flag, "public_data_only"),
+    "frozen_batchnorm": (_flag, "frozen frozen_bn frozen_statistics"),
+    "parties": (_COUNT, "num_parties honest_parties clients num_clients clients_per_round"),
+    "federated": (_flag, ""),
+    "activation": (
+        _choice(relu="", tanh="", gelu="", sigmoid="logistic", silu="swish", elu="", selu="",
+                leaky_relu="", softplus="", identity="linear"),
+        "activation_function nonlinearity",
+    ),
+    "classes": (str, "class_names"),
+    "accuracy": (_accuracy, "acc val_acc val_accuracy validation_accuracy test_acc test_accuracy"),
+}  # fmt: skip
+
+_BY_KEY = {
+    key_of(word): name for name, (_, words) in COLUMNS.items() for word in [name, *words.split()]
+}
+
+
+def column_for(heading: str) -> str | None:
+    return _BY_KEY.get(key_of(heading))
+
+
+def parse_row(row: Row, who: str) -> Fields:
+    """The row's values, typed and checked. Whatever would raise ε and is not priced is refused."""
+    where = f"{row.origin} ({who})"
+    fields: Fields = {}
+    for name, text in row.cells.items():
+        try:
+            fields[name] = COLUMNS[name][0](text)
+        except ValueError as error:
+            raise InputError(f"{where}: {name} {quoted(text)} {error}.") from None
+
+    if fields.get("records_per_person", 1) > 1:
+        raise InputError(
+            f"{where}: records_per_person above 1 raises ε, and is not supported yet. "
+            "Clear it, and set unit to 'record', to get the figure for one record."
+        )
+    if named := [name for name in ("parties", "federated") if fields.get(name)]:
+        raise InputError(
+            f"{where}: {listing(named)} describes federated training, which is not supported yet. "
+            "Clear it, and give only the run's own epsilon and delta, or rho."
+        )
+    if fields.get("poisson_sampling") is False and fields.get("sampling") != "full":
+        fields["sampling"] = "shuffle"
+    elif fields.get("poisson_sampling"):
+        fields.setdefault("sampling", "poisson")
+    if fields.get("shuffle") and "sampling" not in fields:
+        raise InputError(
+            f"{where}: shuffle is set, which can raise ε severalfold. Set sampling to 'poisson' if "
+            "Opacus replaced the loader (its default), or to 'shuffle' if it did not."
+        )
+    if "num_microbatches" in fields and "microbatch_size" not in fields:
+        if "batch_size" not in fields:
+            raise InputError(f"{where}: num_microbatches needs batch_size. Add it.")
+        fields["microbatch_size"] = math.ceil(fields["batch_size"] / fields["num_microbatches"])
+    return fields

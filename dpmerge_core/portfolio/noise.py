@@ -1,0 +1,49 @@
+"""Finds runs that drew the same noise, from their weights alone.
+
+Softmax gradients sum to zero over the classes, so under SGD the last layer's class sum is its
+start plus pure noise. With one seed the start and the noise's direction are shared, and the
+sums of different runs lie on a line.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from itertools import combinations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dpmerge_core.portfolio.facts import Checkpoint
+
+# Independent noise puts the third point at about a right angle.
+_STRAIGHT = 0.02
+
+
+def shared_noise_groups(checkpoints: Mapping[str, Checkpoint]) -> list[frozenset[str]]:
+    layers: dict[tuple[str, tuple[int, ...]], dict[str, str]] = defaultdict(dict)
+    for name, checkpoint in checkpoints.items():
+        for layer in checkpoint.class_sums:
+            facts = checkpoint.tensors[layer]
+            # A frozen layer is the same everywhere, and says nothing.
+            layers[layer, facts.shape].setdefault(facts.digest, name)
+    groups: set[frozenset[str]] = set()
+    for (layer, _), holders in layers.items():
+        names = list(holders.values())
+        sums, errors = zip(*(checkpoints[name].class_sums[layer] for name in names), strict=True)
+        for found in _aligned(np.array(sums), 4 * max(errors)):
+            groups.add(frozenset(names[index] for index in found))
+    return sorted(groups, key=sorted)
+
+
+def _aligned(sums: NDArray[np.float64], error: float) -> Iterator[tuple[int, ...]]:
+    # The origin is the start of runs that began at zero: with it, two runs make a line.
+    points = np.vstack([sums, np.zeros(sums.shape[1])])
+    origin = len(sums)
+    apart = np.array([np.linalg.norm(points - point, axis=1) for point in points]).tolist()
+    for i, j in combinations(range(origin), 2):
+        if apart[i][j] <= error / 100 and apart[i][origin] > 10 * error:
+            yield i, j
+    for trio in combinations(range(len(points)), 3):
+        a, b, c = sorted(apart[i][j] for i, j in combinations(trio, 2))
+        # The sine of the widest angle. Sides near round-off have no direction.
+        if a > error and 1 - ((a * a + b * b - c * c) / (2 * a * b)) ** 2 < _STRAIGHT**2:
+            yield tuple(index for index in trio if index != origin)

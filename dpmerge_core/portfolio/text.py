@@ -1,0 +1,98 @@
+"""Text as people and spreadsheets save it: encodings, separators, and ways to write a number."""
+
+import codecs
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from dpmerge_core.messages import InputError
+
+SEPARATORS = ",;\t|"
+BLANKS = frozenset({"", "-", "–", "—", "na", "n/a", "#n/a", "nan", "null", "none"})
+
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|\+?inf(inity)?", re.ASCII)
+
+
+class Ambiguous(ValueError):
+    """A number that reads as one value in one locale and as another elsewhere."""
+
+
+def encoding_of(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if raw[1:40:2].count(0) > len(raw[:40]) // 4:
+        return "utf-16-le"
+    if raw[:40:2].count(0) > len(raw[:40]) // 4:
+        return "utf-16-be"
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(raw)
+    except UnicodeDecodeError:
+        return "cp1252"
+    return "utf-8-sig"
+
+
+def decode(raw: bytes, path: Path) -> str:
+    text = raw.decode(encoding_of(raw), errors="replace")
+    if "\0" in text.rstrip("\0"):
+        raise InputError(f"{path.name}: this is not a text file. Save it again as UTF-8 text.")
+    return text.rstrip("\0\x1a")
+
+
+def split_rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not empty, with the number of the line on which it ends."""
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
+    for cells in reader:
+        if any(cell.strip() for cell in cells):
+            yield reader.line_num, [tidy(cell) for cell in cells]
+
+
+def tidy(cell: str) -> str:
+    """Drops invisible padding, and the ="…" in which spreadsheets wrap text."""
+    cell = unicodedata.normalize("NFC", cell).strip().strip("\ufeff\u200b").strip()
+    return cell[2:-1] if cell.startswith('="') and cell.endswith('"') else cell
+
+
+def key_of(heading: str) -> str:
+    """'Noise Multiplier (σ)', 'noise-multiplier' and 'noiseMultiplier' are one key."""
+    heading = unicodedata.normalize("NFKC", heading).casefold()
+    return re.sub(r"[\W_]+", "", re.sub(r"(?<=\w)\s*[(\[].*[)\]]", "", heading))
+
+
+def decimal_mark(cells: Iterable[str]) -> str | None:
+    """The decimal mark that these numbers show beyond doubt, if they agree on one."""
+    found = set()
+    for cell in map(_bare, cells):
+        match = re.fullmatch(r"[+-]?[\d.,]*?\d*([.,])\d+(e[+-]?\d+)?%?", cell)
+        if match and cell.count(match[1]) == 1 and not _GROUPED.fullmatch(cell):
+            found.add(match[1])
+    return found.pop() if len(found) == 1 else None
+
+
+def _bare(text: str) -> str:
+    text = unicodedata.normalize("NFKC", text).lower().replace("−", "-").replace("∞", "inf")
+    return re.sub(r"(?<=\d)[ '’_](?=\d{3}(?!\d))|\s+(?=%)|^'", "", text.strip())
+
+
+def parse_number(text: str, mark: str | None = None, *, whole: bool = False) -> float:
+    """`mark` is the file's decimal mark where known; `whole` says that the value is a count."""
+    bare = _bare(text)
+    percent = bare.endswith("%")
+    bare = bare.removesuffix("%")
+    if grouped := _GROUPED.fullmatch(bare):
+        if whole and mark not in (None, grouped[1]):
+            bare = bare.replace(grouped[1], "")
+        elif whole or grouped[1] != (mark or "."):
+            low, high = float(bare.replace(",", ".")), bare.replace(grouped[1], "")
+            raise Ambiguous(f"could be {low:g} or {high}. Write the one that you mean")
+    elif thousands := re.fullmatch(r"[+-]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?", bare):
+        bare = bare.replace(thousands[1], "")
+    bare = bare.replace(",", ".")
+    if not _NUMBER.fullmatch(bare):
+        raise ValueError("is not a number. Write it like 0.02, 1000 or 1e-5")
+    return float(f"{float(bare) / 100:.15g}") if percent else float(bare)

@@ -1,0 +1,250 @@
+"""Reads a validation table, however a spreadsheet or another locale saved it."""
+
+import csv
+import re
+import warnings
+from collections import Counter
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from dpmerge_core.messages import InputError, listing, quoted
+from dpmerge_core.portfolio import limits, tables, text
+
+_LABELS = ("label", "labels", "target", "y", "class")
+_ID = re.compile(
+    r"(unnamed\d*|index|idx|row|uuid|(row|record|sample|person|patient|user|customer)?id)?"
+)
+_SAMPLE_BYTES = 4 * 2**20
+_SAMPLE_ROWS = 60
+
+
+class NoLabelColumn(InputError):
+    """Carries the columns, so that a page can offer them."""
+
+    def __init__(self, message: str, columns: list[str]) -> None:
+        super().__init__(message)
+        self.columns = columns
+
+
+def read_validation_table(
+    path: Path, label: str | None
+) -> tuple[NDArray[Any], NDArray[Any], str, tuple[str, ...], dict[str, NDArray[Any]]]:
+    """The inputs, the labels, the label's column, the inputs' columns, and the other columns."""
+    frame = _from_excel(path) if path.suffix.lower() in tables.EXCEL else _from_text(path)
+    if len(frame) > limits.VALIDATION_ROWS or frame.size > limits.VALIDATION_VALUES:
+        raise InputError(
+            f"{path.name}: it has over {limits.VALIDATION_ROWS:,} rows or "
+            f"{limits.VALIDATION_VALUES:,} values, which is the limit. Use a sample."
+        )
+    frame = _without_blanks(frame)
+    if frame.empty:
+        raise InputError(f"{path.name}: there is no row under the header. Add the examples.")
+    label = _label_column(list(frame.columns), label, path)
+    texts = [column for _, column in frame.items() if not pd.api.types.is_numeric_dtype(column)]
+    mark = text.decimal_mark(v for c in texts for v in c.head(2000) if isinstance(v, str))
+    features, others = {}, {}
+    for name, column in frame.items():
+        if name == label:
+            continue
+        numbers = None if _ID.fullmatch(text.key_of(name)) else _numbers(column, mark, path)
+        if numbers is None:
+            others[name] = _texts(column)
+        else:
+            features[name] = numbers
+    labels = _numbers(frame[label], mark, path, lenient=True)
+    if labels is None:
+        _refuse_gaps(frame[label], frame[label].isna().to_numpy(), path)
+        labels = _texts(frame[label])
+    x = np.empty((len(frame), len(features)), dtype=np.float32)
+    with np.errstate(over="ignore"):
+        for at, numbers in enumerate(features.values()):
+            x[:, at] = numbers
+    return x, labels, label, tuple(features), others
+
+
+def _is_number(cell: Any) -> bool:
+    try:
+        text.parse_number(str(cell))
+    except ValueError as error:
+        return isinstance(error, text.Ambiguous)
+    return True
+
+
+def _header_at(rows: list[list[Any]]) -> tuple[int, list[str] | None]:
+    """Where the table starts, below any title, and its headings if it has them."""
+    filled = [sum(cell not in (None, "") for cell in row) for row in rows]
+    usual = Counter(reversed(filled)).most_common(1)[0][0]
+    # pandas leaves the heading of its index empty.
+    at = next(i for i, cells in enumerate(filled) if cells >= max(min(2, usual), usual - 1))
+    for later in range(at, min(at + 10, len(rows))):
+        if filled[later] >= usual - 1 and any(text.key_of(str(c)) == "label" for c in rows[later]):
+            at = later
+            break
+    cells = ["" if cell is None else text.tidy(str(cell)) for cell in rows[at]]
+    numeric = [cell for cell in cells if cell and _is_number(cell)]
+    counted = len(numeric) > 2 and numeric == [str(i) for i in range(len(numeric))]
+    named = any(text.key_of(cell) in _LABELS for cell in cells)
+    return at, cells if named or counted or len(numeric) < filled[at] / 2 else None
+
+
+def _names(headings: list[str] | None, width: int) -> list[str]:
+    if headings is None:
+        return [f"column {at + 1}" for at in range(width)]
+    seen: Counter[str] = Counter()
+    names = []
+    for at, heading in enumerate([*headings, *[""] * (width - len(headings))]):
+        heading = heading or f"unnamed {at + 1}"
+        seen[heading] += 1
+        names.append(heading if seen[heading] == 1 else f"{heading} ({seen[heading]})")
+    return names
+
+
+def _from_excel(path: Path) -> pd.DataFrame:
+    sheets = tables.excel_sheets(path, limits.VALIDATION_ROWS + _SAMPLE_ROWS, 2**31).values()
+    lines = max(sheets, key=lambda lines: sum(len(cells) for _, cells in lines), default=[])
+    if not lines:
+        raise InputError(f"{path.name}: it is empty. Add the validation examples.")
+    rows = [cells for _, cells in lines]
+    at, headings = _header_at(rows[:_SAMPLE_ROWS])
+    frame = pd.DataFrame(rows[at + (headings is not None) :], dtype=object)
+    frame.columns = _names(headings, frame.shape[1])[: frame.shape[1]]
+    return frame.infer_objects()
+
+
+def _from_text(path: Path) -> pd.DataFrame:
+    with path.open("rb") as start:
+        raw = start.read(_SAMPLE_BYTES)
+    sample = text.decode(raw, path)
+    readings = {}
+    for separator in text.SEPARATORS:
+        try:
+            readings[separator] = list(islice(text.split_rows(sample, separator), _SAMPLE_ROWS))
+        except csv.Error:
+            continue
+
+    def evenness(separator: str) -> tuple[int, bool, int]:
+        # With decimal commas, commas split the rows too, but not as they split the header.
+        width, rows = Counter(len(cells) for _, cells in readings[separator]).most_common(1)[0]
+        return rows if width > 1 else 0, separator != ",", width
+
+    separator = max((s for s in readings if readings[s]), key=evenness, default="")
+    if not separator or not evenness(separator)[0]:
+        raise InputError(
+            f"{path.name}: found no table. Separate the columns with commas, semicolons or tabs."
+        )
+    lines = readings[separator]
+    at, headings = _header_at([cells for _, cells in lines])
+    names = _names(headings, max(len(cells) for _, cells in lines[at:]))
+    if headings and any(any(cells[len(headings) :]) for _, cells in lines[at:]):
+        raise InputError(
+            f"{path.name}: some rows have more cells than the header. If numbers have decimal "
+            "commas, put them in quotes or separate the columns with semicolons."
+        )
+    mark = text.decimal_mark(cell for _, cells in lines[at:] for cell in cells[:200])
+    most_rows = min(limits.VALIDATION_ROWS, limits.VALIDATION_VALUES // len(names)) + 1
+    try:
+        with (
+            path.open(encoding=text.encoding_of(raw), errors="replace") as file,
+            warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning),
+            warnings.catch_warnings(action="error", category=pd.errors.ParserWarning),
+        ):
+            for _ in range(lines[at][0] - (headings is None)):
+                file.readline()
+            return pd.read_csv(
+                file, sep=separator, names=names, index_col=False, nrows=most_rows,
+                decimal="," if mark == "," and separator != "," else ".",
+                skipinitialspace=True, keep_default_na=False, na_values=[""],
+            )  # fmt: skip
+    except (ValueError, OverflowError, pd.errors.ParserWarning) as error:
+        raise InputError(
+            f"{path.name}: its rows do not all match the header ({str(error).strip()[-80:]}). "
+            "Give every row the same columns."
+        ) from None
+
+
+def _without_blanks(frame: pd.DataFrame) -> pd.DataFrame:
+    """Drops empty rows and columns, repeated headers, and a note on a line of its own."""
+    frame = frame.dropna(axis="columns", how="all")
+    if frame.empty:
+        return frame
+    first = frame.iloc[:, 0]
+    keep = frame.notna().sum(axis="columns") > (1 if frame.shape[1] > 2 else 0)
+    if not pd.api.types.is_numeric_dtype(first):
+        keep &= first != frame.columns[0]
+    return frame if keep.all() else frame[keep]
+
+
+def _label_column(columns: list[str], chosen: str | None, path: Path) -> str:
+    if chosen in columns:
+        return str(chosen)
+    for wanted in [text.key_of(chosen)] if chosen else _LABELS:
+        matches = [column for column in columns if text.key_of(column) == wanted]
+        if len(matches) == 1:
+            return matches[0]
+    raise NoLabelColumn(
+        f"{path.name}: no single column is named {quoted(chosen or 'label')}. Its last columns are "
+        f"{listing(map(quoted, columns[-4:]))}. Say which one holds the labels (--label).",
+        columns,
+    )
+
+
+def _texts(column: pd.Series) -> NDArray[Any]:
+    codes, values = pd.factorize(column)
+    words = [f"{v:g}" if isinstance(v, float) else text.tidy(str(v))[:80] for v in values]
+    return np.array([*words, "(blank)"])[codes]
+
+
+def _numbers(
+    column: pd.Series, mark: str | None, path: Path, lenient: bool = False
+) -> NDArray[Any] | None:
+    """The column as numbers, or None where it is text. A few strays among numbers are an error."""
+    if pd.api.types.is_numeric_dtype(column):
+        numbers = column.to_numpy(dtype=float, na_value=np.nan)
+    else:
+        codes, values = pd.factorize(column)
+        probe = values[:50]
+        if (
+            sum(_is_number(v) or str(v).lower() in ("true", "false") for v in probe)
+            < len(probe) / 2
+        ):
+            return None
+        parsed = np.array([*(_number(value, mark, column, path) for value in values), np.nan])
+        if lenient and np.isnan(parsed[:-1]).any():
+            return None
+        numbers = parsed[codes]
+    _refuse_gaps(column, ~np.isfinite(numbers), path)
+    return numbers
+
+
+def _number(value: Any, mark: str | None, column: pd.Series, path: Path) -> float:
+    if isinstance(value, int | float):
+        return float(value) if abs(value) < 1e300 else np.nan
+    word = text.tidy(str(value))
+    try:
+        return {"true": 1.0, "false": 0.0}[word.lower()]
+    except KeyError:
+        pass
+    try:
+        return text.parse_number(word, mark)
+    except text.Ambiguous as error:
+        raise InputError(
+            f"{path.name}, column {quoted(column.name)}: {quoted(word)} {error}."
+        ) from None
+    except ValueError:
+        return np.nan
+
+
+def _refuse_gaps(column: pd.Series, bad: NDArray[np.bool_], path: Path) -> None:
+    if bad.any():
+        at = int(bad.argmax())
+        value = column.iloc[at]
+        fault = "is empty" if pd.isna(value) else f"holds {quoted(value)}, which is not a number"
+        raise InputError(
+            f"{path.name}: in example {at + 1}, column {quoted(column.name)} {fault}. "
+            "Fill it in as your training did, or drop the row."
+        )

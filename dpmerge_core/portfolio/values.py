@@ -1,0 +1,46 @@
+"""A checked portfolio. It refers to files and holds no tensors."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from dpmerge_core.messages import Notice
+from dpmerge_core.portfolio.columns import Fields
+from dpmerge_core.portfolio.facts import Checkpoint
+from dpmerge_core.steps import Run, Steps
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    name: str
+    file: Path | None
+    checkpoint: Checkpoint | None
+    fields: Fields  # the metadata, less the seed
+    run: Run | None  # its own steps; None if it saw only public data
+    steps: Steps  # all that it reveals: its ancestors' steps, then its own
+    ancestors: tuple[str, ...]
+    assumptions: tuple[str, ...]
+    notices: tuple[Notice, ...]
+    sampling_assumed: bool
+
+    def __repr__(self) -> str:
+        return f"Model({self.name!r})"
+
+
+@dataclass(frozen=True, eq=False)
+class Portfolio:
+    models: tuple[Model, ...]
+    dataset: str | None = None
+    unit: str | None = None
+    notices: tuple[Notice, ...] = ()
+    # Models that are known to exist but have no ε. While there are any, there is no all-in figure.
+    left_out: tuple[str, ...] = ()
+    source: Path | None = None  # what was opened
+    folder: Path | None = None  # what the file cells are relative to
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(model.name for model in self.models)
+
+    def with_ancestors(self, models: list[Model]) -> list[Model]:
+        names = {name for model in models for name in (model.name, *model.ancestors)}
+        return [model for model in self.models if model.name in names]

@@ -1,0 +1,1 @@
+"""The draw, the export, its certificate, and checking one."""

@@ -1,0 +1,90 @@
+"""The model card. It is written from the certificate alone, so it can leak nothing more."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from dpmerge_core.messages import show_epsilon
+
+_ASSUMPTIONS = """\
+- The training metadata is true, and the noise and the batch sampling were secret and independent.
+- Datasets are neighbours if one privacy unit is present in one and left blank in the other. The
+  dataset's size is treated as public.
+"""
+_NOT_COVERED = """\
+- Choosing among models and weights by their accuracy.
+- Any other model or statistic from the same data. Releases add up.
+- Validation data, public pretraining data, and preprocessing that was fitted on the private data.
+- Inferences about the population as a whole.
+"""
+
+
+def escape_markdown(text: str) -> str:
+    """Makes users' text literal: no links, images, HTML, maths or emoji codes."""
+    return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(text.split()))
+
+
+def _line(figure: Mapping[str, Any]) -> str:
+    epsilon, by_pld, by_rdp = (
+        show_epsilon(figure[key] and float(figure[key])) for key in ("epsilon", "pld", "rdp")
+    )
+    return f"**ε = {epsilon}** (PLD {by_pld}, RDP {by_rdp})"
+
+
+def model_card(certificate: Mapping[str, Any]) -> str:
+    outcomes = certificate["outcomes"]
+    runs = [run for outcome in outcomes for run in outcome["runs"]]
+    if len(outcomes) > 1:
+        guarantee = (
+            f"These weights were picked at random from {len(outcomes)} models, in one draw.\n\n"
+            f"- The random pick as a whole: {_line(certificate['certified'])}. This holds only "
+            "because there was one draw, and its result was kept.\n"
+            f"- These very weights, taken alone: {_line(certificate['released_model'])}."
+        )
+    else:
+        origin = {
+            "lc": "These weights are a weighted average of differentially private models.",
+            "rs": "These weights were picked at random, but not in the first draw among these "
+            "models, so the pick earns no credit.",
+            "single": "These are the weights of one model, unmerged.",
+        }[certificate["method"]]
+        guarantee = f"{origin}\n\n- Certified: {_line(certificate['certified'])}."
+    assumptions = _ASSUMPTIONS
+    if any(not run["shuffled"] and p[1] < 1 for run in runs for p in run.get("phases", ())):
+        assumptions += (
+            "- Batches were Poisson-sampled, except in runs that are marked as shuffled.\n"
+        )
+    if any("phases" not in run for run in runs):
+        assumptions += (
+            "- Some runs are known only by a claimed guarantee, which is taken on trust.\n"
+        )
+    return f"""\
+---
+library_name: pytorch
+tags:
+- differential-privacy
+---
+
+# A differentially private model
+
+{guarantee}
+
+Every ε is at δ = {certificate["delta"]:g}, counts all ancestor models, and is rounded up. PLD and RDP
+both give upper bounds, so the smaller counts. Privacy unit: {escape_markdown(certificate["unit"])}.
+
+## What this assumes
+
+{assumptions}
+## What it does not cover
+
+{_NOT_COVERED}
+## Use and check
+
+```python
+from safetensors.torch import load_file
+
+model.load_state_dict(load_file("model.safetensors"), strict=True)
+```
+
+`dpmerge verify .` recomputes ε from `certificate.json`, and checks the weights' hashes.
+"""

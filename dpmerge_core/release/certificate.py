@@ -1,0 +1,153 @@
+"""The certificate: all that is needed to recompute ε, built from allowed fields only.
+
+Stored certificates must open in every later release. New keys may be added. A change to the
+meaning of a key, or a key that raises ε, needs a new FORMAT_VERSION and a reader for the old one.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dpmerge_core.accounting import figures, pld, reference, stepwise
+from dpmerge_core.accounting.cost import Cost, cost_of
+from dpmerge_core.accounting.figures import Figure
+from dpmerge_core.portfolio import limits
+from dpmerge_core.portfolio.columns import parse_history
+from dpmerge_core.steps import Claim, Run, Steps
+
+FORMAT = "dpmerge-certificate"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Statement:
+    """A release as a distribution over sets of steps, and the outcome that was released."""
+
+    outcomes: tuple[Steps, ...]
+    chances: tuple[float, ...]
+    delta: float
+    released: int = 0
+    # For an average of one-shot releases: each (share of the sensitivity, σ).
+    one_shot: tuple[tuple[float, float], ...] = ()
+    grids: tuple[float | None, ...] = ()
+
+    @property
+    def costs(self) -> list[Cost]:
+        if self.one_shot:
+            return [stepwise.one_shot_cost(self.one_shot)]
+        return [cost_of(steps) for steps in self.outcomes]
+
+    def figure(self) -> Figure:
+        return self._confirmed(self.costs, self.chances)
+
+    def own_figure(self) -> Figure:
+        """The ε of the released weights, with no credit for the lottery."""
+        return self._confirmed([self.costs[self.released]], [1.0])
+
+    def _confirmed(self, costs: Sequence[Cost], chances: Sequence[float]) -> Figure:
+        grids = dict(zip(self.costs, self.grids, strict=False))
+        return reference.confirmed(costs, chances, self.delta, grids)
+
+
+def figure_to_json(figure: Figure) -> dict[str, Any]:
+    return {"epsilon": figure.epsilon, **(figure.to_json() or {})}
+
+
+def to_json(statement: Statement, keys: Mapping[str, str]) -> dict[str, Any]:
+    """`keys` gives each run its lasting random key: a run_id is the user's own text."""
+    outcomes = zip(statement.outcomes, statement.chances, statement.costs, strict=True)
+    return {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "delta": statement.delta,
+        "certified": figure_to_json(statement.figure()),
+        "released_model": figure_to_json(statement.own_figure()),
+        "neighbouring": "add-or-remove",
+        "released_outcome": statement.released,
+        "outcomes": [
+            {
+                "chance": chance,
+                "pld_grid": pld.grid_for(cost),
+                "runs": [_run_to_json(run, keys[run.key]) for run in steps],
+            }
+            for steps, chance, cost in outcomes
+        ],
+        "one_shot_shares": [share for share, _ in statement.one_shot],
+    }
+
+
+def _run_to_json(run: Run, key: str) -> dict[str, Any]:
+    if run.claim:
+        return {"key": key, "claim": {"epsilon": run.claim.epsilon, "delta": run.claim.delta}}
+    if run.rho is not None:
+        return {"key": key, "rho": run.rho}
+    return {
+        "key": key,
+        "steps": [0, run.length],
+        "phases": [[p.noise_multiplier, p.sample_rate, p.steps] for p in run.phases],
+        "shuffled": run.shuffled,
+    }
+
+
+def from_json(document: Mapping[str, Any]) -> Statement:
+    """Raises KeyError, TypeError or ValueError on whatever is missing or impossible."""
+    listed = document["outcomes"]
+    if not 1 <= len(listed) <= limits.MODELS or any(
+        len(o["runs"]) > 2 * limits.MODELS for o in listed
+    ):
+        raise ValueError(f"outcomes must list 1 to {limits.MODELS} sets of runs")
+    outcomes = tuple(tuple(map(_run_from_json, outcome["runs"])) for outcome in listed)
+    chances = tuple(float(outcome["chance"]) for outcome in listed)
+    if not (all(chance > 0 for chance in chances) and abs(sum(chances) - 1) < 1e-9):
+        raise ValueError("the chances must be above 0 and sum to 1")
+    if document["released_outcome"] not in range(len(outcomes)):
+        raise ValueError("released_outcome is not one of the outcomes")
+    if document["neighbouring"] != "add-or-remove":
+        raise ValueError("neighbouring must be 'add-or-remove'")
+    delta = float(document["delta"])
+    figures.check_delta(delta)
+    grids = tuple(outcome["pld_grid"] and float(outcome["pld_grid"]) for outcome in listed)
+    if not all(grid is None or grid > 0 for grid in grids):
+        raise ValueError("pld_grid must be above 0")
+    shares = [float(share) for share in document["one_shot_shares"]]
+    return Statement(
+        outcomes,
+        chances,
+        delta,
+        int(document["released_outcome"]),
+        _one_shot(shares, outcomes),
+        grids,
+    )
+
+
+def _one_shot(shares: list[float], outcomes: tuple[Steps, ...]) -> tuple[tuple[float, float], ...]:
+    if not shares:
+        return ()
+    runs = outcomes[0]
+    single = all(run.length == 1 and run.phases[0].sample_rate == 1 for run in runs)
+    if (
+        len(outcomes) > 1
+        or len(shares) != len(runs)
+        or not single
+        or not all(0 < s <= 1 for s in shares)
+    ):
+        raise ValueError("one_shot_shares needs one share for each one-step run")
+    return tuple((s, run.phases[0].noise_multiplier) for s, run in zip(shares, runs, strict=True))
+
+
+def _run_from_json(entry: Mapping[str, Any]) -> Run:
+    key = str(entry["key"])
+    if sum(kind in entry for kind in ("claim", "rho", "phases")) != 1:
+        raise ValueError("a run has exactly one of phases, claim and rho")
+    if "claim" in entry:
+        return Run(
+            key, claim=Claim(float(entry["claim"]["epsilon"]), float(entry["claim"]["delta"]))
+        )
+    if "rho" in entry:
+        if not entry["rho"] >= 0:
+            raise ValueError("rho must be 0 or more")
+        return Run(key, rho=float(entry["rho"]))
+    run = Run(key, parse_history(entry["phases"]), bool(entry["shuffled"]))
+    if entry["steps"] != [0, run.length]:
+        raise ValueError("a run's steps do not match its phases")
+    return run

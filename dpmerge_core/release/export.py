@@ -1,0 +1,223 @@
+"""Writes the export: public/ ships with the model, and internal/ stays with the team."""
+
+import json
+import os
+import shlex
+import shutil
+import tempfile
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from dpmerge_core import merge as merging
+from dpmerge_core import steps, storage
+from dpmerge_core.accounting.figures import Figure, json_epsilon
+from dpmerge_core.evaluation import Evaluation
+from dpmerge_core.messages import InputError, Notice, Refused, round_up, show_epsilon
+from dpmerge_core.models.scoring import scorer_for
+from dpmerge_core.portfolio.validation import Validation
+from dpmerge_core.portfolio.values import Model
+from dpmerge_core.release import card, certificate, registry
+from dpmerge_core.release.certificate import Statement
+from dpmerge_core.release.plan import Plan, is_lottery, plan_export
+
+WEIGHT_FILES = ("model.safetensors", "model.pt")
+RECORD_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Release:
+    folder: Path
+    certified: Figure
+    released_model: Figure  # the ε of the file itself, which differs from `certified` under RS
+    drawn: str | None
+    warnings: tuple[Notice, ...]
+
+
+def export(
+    evaluation: Evaluation,
+    out: Path,
+    *,
+    target: float | None = None,
+    validation: Validation | None = None,
+    acknowledge: Collection[str] = (),
+) -> Release:
+    portfolio, merge = evaluation.portfolio, evaluation.merge
+    models, weights = merge.chosen(portfolio)
+    with registry.opened() as record:
+        plan = _approved(plan_export(evaluation, target, record), acknowledge)
+    statement = _statement(evaluation)
+    _check_second_opinion(statement.figure(), evaluation, target)
+    request = registry.request_id(merge.method, models, weights)
+    try:
+        _check_destination(out, request)
+        out.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=out, prefix=".partial-") as scratch:
+            drawn = None
+            if is_lottery(evaluation):
+                # Committed before any file exists, so that an interrupted export cannot draw again.
+                with registry.opened() as record:
+                    _approved(plan_export(evaluation, target, record), acknowledge)
+                    draw = record.draw(portfolio, models, weights)
+                at = [registry.fingerprint_of(model) for model in models].index(draw.fingerprint)
+                drawn, models, weights = models[at].name, (models[at],), (1.0,)
+                alone = Statement((models[0].steps,), (1.0,), evaluation.delta)
+                statement = replace(statement, released=at) if draw.first else alone
+            public = Path(scratch, "public")
+            files = _write_weights(public, models, weights)
+            with registry.opened() as record:
+                _approved(plan_export(evaluation, target, record), acknowledge)
+                document = _certificate(evaluation, statement, record.run_keys(portfolio), files)
+                record.record(request, models, document)
+            _write_json(public / "certificate.json", document)
+            (public / "README.md").write_text(card.model_card(document), encoding="utf-8")
+            internal = _record(evaluation, plan, validation, target, acknowledge)
+            internal |= {"request": request, "drawn": drawn}
+            # The record goes first: it is what lets a retry write to this folder again.
+            _write_json(out / "internal" / "record.json", internal)
+            (out / "public").mkdir(exist_ok=True)
+            for file in public.iterdir():
+                shutil.move(file, out / "public" / file.name)
+    except OSError as error:
+        raise InputError(
+            f"{out}: cannot write the export ({error.strerror}). Choose another folder."
+        ) from None
+    warnings = (*evaluation.warnings, *plan.warnings)
+    return Release(out, statement.figure(), statement.own_figure(), drawn, warnings)
+
+
+def _approved(plan: Plan, acknowledge: Collection[str]) -> Plan:
+    if plan.refusal:
+        raise Refused(plan.refusal)
+    if missing := [notice for notice in plan.required if notice.code not in acknowledge]:
+        raise Refused(
+            "\n".join(f"{n.message} To accept this, add --acknowledge {n.code}." for n in missing)
+        )
+    return plan
+
+
+def _statement(evaluation: Evaluation) -> Statement:
+    models, weights = evaluation.merge.chosen(evaluation.portfolio)
+    if is_lottery(evaluation):
+        return Statement(tuple(model.steps for model in models), weights, evaluation.delta)
+    terms = merging.one_shot_terms(models, weights)
+    total = sum(scale for scale, _ in terms)
+    revealed = steps.union(model.steps for model in models)
+    shares = tuple((scale / total, sigma) for scale, sigma in terms)
+    return Statement((revealed,), (1.0,), evaluation.delta, one_shot=shares)
+
+
+def _check_second_opinion(confirmed: Figure, evaluation: Evaluation, target: float | None) -> None:
+    limit = target if target is not None and evaluation.certified.within(target) else 1e300
+    if not confirmed.within(limit):
+        raise Refused(
+            f"Recomputed with dp-accounting, ε is {round_up(confirmed.epsilon or 0, 6):g} where the "
+            f"screen had {show_epsilon(evaluation.certified.epsilon)}. The larger counts, and it "
+            "misses the target. Change the weights or the target."
+        )
+
+
+def _check_destination(out: Path, request: str) -> None:
+    if not out.exists() or not any(not name.startswith(".") for name in os.listdir(out)):
+        return
+    try:
+        same = json.loads((out / "internal" / "record.json").read_bytes())["request"] == request
+    except (OSError, ValueError, KeyError, TypeError):
+        same = False
+    if not same:
+        raise InputError(f"{out}: it already holds other files. Choose a new or empty folder.")
+
+
+def _write_weights(
+    folder: Path, models: Sequence[Model], weights: Sequence[float]
+) -> dict[str, str]:
+    import torch
+    from safetensors.torch import save_file
+
+    from dpmerge_core.models import averaging
+
+    folder.mkdir()
+    # Fresh tensors: a view would carry the rest of its storage into the file.
+    tensors = averaging.average(models, weights)
+    torch.save(tensors, folder / "model.pt")
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    shutil.copymode(folder / "model.pt", folder / "model.safetensors")
+    return {name: storage.sha256(folder / name) for name in WEIGHT_FILES}
+
+
+def _certificate(
+    evaluation: Evaluation, statement: Statement, keys: dict[str, str], files: dict[str, str]
+) -> dict[str, Any]:
+    merged = sum(weight > 0 for weight in evaluation.merge.weights) > 1
+    return {
+        **certificate.to_json(statement, keys),
+        "method": evaluation.merge.method if merged else "single",
+        "unit": evaluation.portfolio.unit or "record",
+        "sha256": files,
+        "software": {name: version(name) for name in ("dpmerge", "dp-accounting")},
+    }
+
+
+def _record(
+    evaluation: Evaluation,
+    plan: Plan,
+    validation: Validation | None,
+    target: float | None,
+    acknowledge: Collection[str],
+) -> dict[str, Any]:
+    portfolio = evaluation.portfolio
+    singles = scorer_for(portfolio, validation).singles()
+    accepted = [notice for notice in (*plan.required, *plan.optional) if notice.code in acknowledge]
+    summary = replace(evaluation, warnings=(*evaluation.warnings, *plan.warnings)).to_json()
+    for model, entry in zip(portfolio.models, summary["models"], strict=True):
+        entry["accuracy"] = singles[model].value if model in singles else None
+        entry["metadata"] = {k: json_epsilon(v) for k, v in model.fields.items() if k != "history"}
+        if model.file:
+            entry |= {
+                "sha256": storage.sha256(model.file),
+                "fingerprint": registry.fingerprint_of(model),
+            }
+    return {
+        "format": "dpmerge-record",
+        "format_version": RECORD_VERSION,
+        "created": registry.now(),
+        "target_epsilon": target,
+        "dataset": portfolio.dataset,
+        **summary,
+        "validation": validation and {
+            "file": validation.file.name,
+            "sha256": storage.sha256(validation.file),
+            "public": validation.public,
+        },
+        "acknowledgements": [vars(notice) for notice in accepted],
+        "command": _command(evaluation, validation, target, accepted),
+    }  # fmt: skip
+
+
+def _command(
+    evaluation: Evaluation,
+    validation: Validation | None,
+    target: float | None,
+    accepted: Sequence[Notice],
+) -> str:
+    merge = evaluation.merge
+    words = ["dpmerge", "export", str(evaluation.portfolio.source or "."), "--method", merge.method]
+    words += ["--weights", ",".join(map(repr, merge.weights)), "--delta", repr(evaluation.delta)]
+    if target is not None:
+        words += ["--epsilon", repr(target)]
+    if validation:
+        words += ["--validation", str(validation.file)]
+        words += ["--label", validation.label_column] if validation.label_column else []
+        words += ["--public-validation"] if validation.public else []
+    for notice in accepted:
+        words += ["--acknowledge", notice.code]
+    return shlex.join([*words, "--out", "export"])
+
+
+def _write_json(path: Path, document: object) -> None:
+    path.parent.mkdir(exist_ok=True)
+    storage.write_atomically(
+        path, json.dumps(document, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
+    )
