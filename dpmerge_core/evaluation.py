@@ -93,7 +93,7 @@ def evaluate(
     except Unscorable as reason:
         score, note = None, str(reason)
     involved = portfolio.with_ancestors(list(models))
-    warnings = [*portfolio.notices, *(notice for model in involved for notice in model.notices)]
+    warnings = portfolio.notices_about(involved)
     warnings += _delta_warnings(involved, delta)
     assumptions = _assumptions(portfolio, involved, validation)
     if stepwise.epsilon is not None and stepwise.epsilon != certified.epsilon:

@@ -104,7 +104,9 @@ def _inputs(args: Namespace) -> tuple[Portfolio, Merge, Validation | None]:
     merge = Merge(args.method, weights)
     portfolio = sources.load_portfolio(args.portfolio)
     path = args.validation or sources.validation_beside(portfolio)
-    validation = load_validation(path, label=args.label, public=args.public_validation) if path else None
+    validation = (
+        load_validation(path, label=args.label, public=args.public_validation) if path else None
+    )
     return portfolio, merge, validation
 
 

@@ -28,7 +28,7 @@ def check_model(training: Training, checkpoint: Checkpoint | None) -> None:
         )
         training.warn(
             "shuffled_batches",
-            f"shuffled batches earn no credit for sampling, so its ε is {ours} at δ = 1e-5. The "
+            f"shuffled batches earn no credit for sampling, so ε is {ours} at δ = 1e-5. The "
             f"Poisson figure, {poisson}, is commonly reported, not a guarantee. Retrain with "
             "Poisson sampling to earn it.",
         )
@@ -47,7 +47,7 @@ def check_model(training: Training, checkpoint: Checkpoint | None) -> None:
     elif _guessable(fields["seed"]):
         training.warn(
             "guessable_seed",
-            f"its seed can be guessed. ε holds only against someone who does not guess it. {RESEED}",
+            f"the seed can be guessed. ε holds only against someone who does not guess it. {RESEED}",
         )
     else:
         training.assumptions.append("The seed stays secret.")

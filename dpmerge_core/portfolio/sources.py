@@ -135,8 +135,12 @@ def choose_table(found: Sequence[Path], label: str) -> Path | None:
 def validation_beside(portfolio: Portfolio) -> Path | None:
     if portfolio.folder is None or not any(model.file for model in portfolio.models):
         return None
+    return validation_in(portfolio.folder)
+
+
+def validation_in(folder: Path) -> Path | None:
     found = [
-        path for path in sorted(portfolio.folder.iterdir())
+        path for path in sorted(folder.iterdir())
         if path.stem.lower() in _VALIDATION_STEMS and path.suffix.lower() in _VALIDATION_SUFFIXES
     ]  # fmt: skip
     return found[0] if found else None

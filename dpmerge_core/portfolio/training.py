@@ -29,7 +29,7 @@ class Training:
     sampling_assumed: bool = False
 
     def warn(self, code: str, message: str) -> None:
-        self.notices.append(Notice(code, f"{self.name}: {message}"))
+        self.notices.append(Notice(code, message))
 
 
 def resolve(name: str, where: str, sources: Sequence[Source]) -> Training:

@@ -1,9 +1,11 @@
 """A checked portfolio. It refers to files and holds no tensors."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dpmerge_core.messages import Notice
+from dpmerge_core.messages import Notice, listing
 from dpmerge_core.portfolio.columns import Fields
 from dpmerge_core.portfolio.facts import Checkpoint
 from dpmerge_core.steps import Run, Steps
@@ -44,3 +46,12 @@ class Portfolio:
     def with_ancestors(self, models: list[Model]) -> list[Model]:
         names = {name for model in models for name in (model.name, *model.ancestors)}
         return [model for model in self.models if model.name in names]
+
+    def notices_about(self, models: Sequence[Model]) -> list[Notice]:
+        """The portfolio's warnings and these models' own, each said once."""
+        holders = defaultdict(list)
+        for model in models:
+            for notice in model.notices:
+                holders[notice].append(model.name)
+        named = (Notice(n.code, f"{listing(names)}: {n.message}") for n, names in holders.items())
+        return [*self.notices, *named]

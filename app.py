@@ -1,0 +1,19 @@
+"""Entry point: `streamlit run app.py`, or `dpmerge app`."""
+
+from pathlib import Path
+
+import streamlit as st
+from starlette.middleware import Middleware
+
+from dpmerge_ui import shell
+
+
+def main() -> None:
+    shell.run(Path(__file__).parent / "pages")
+
+
+app = st.App(
+    main,
+    middleware=[Middleware(shell.WorkspaceCookie)],
+    on_script_error=shell.show_error,
+)

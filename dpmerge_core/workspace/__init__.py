@@ -1,0 +1,1 @@
+"""One user's files, metadata and settings, on disk."""

@@ -1,0 +1,282 @@
+"""Takes uploads into a workspace. Nothing that was there is lost to a bad upload."""
+
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import count
+from pathlib import Path, PurePosixPath
+from typing import BinaryIO
+
+from dpmerge_core import storage
+from dpmerge_core.messages import InputError, listing, quoted
+from dpmerge_core.portfolio import archive, build, limits, sources, tables
+from dpmerge_core.portfolio.columns import Row
+from dpmerge_core.portfolio.sources import folded
+from dpmerge_core.portfolio.validation import load_validation
+from dpmerge_core.portfolio.validation_table import NoLabelColumn
+from dpmerge_core.workspace.store import OWN, Workspace
+
+Upload = tuple[str, BinaryIO]
+
+
+@dataclass
+class Report:
+    added: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@contextmanager
+def staged(workspace: Workspace, uploads: Iterable[Upload]) -> Iterator[Path]:
+    workspace.folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=workspace.folder, prefix="upload-") as folder:
+        for name, stream in uploads:
+            inside = archive.safe_path(name.replace(":", "_"))
+            if inside is None:
+                raise InputError(f"{quoted(name)} is not a plain file name. Rename the file.")
+            path = _free(Path(folder, inside))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("wb") as copy:
+                shutil.copyfileobj(stream, copy)
+        yield Path(folder)
+
+
+def add_files(workspace: Workspace, uploads: Iterable[Upload]) -> Report:
+    """Checkpoints, sidecars, a runs table, validation data, or zips of them."""
+    try:
+        with staged(workspace, uploads) as stage:
+            loose = [path for path in stage.iterdir() if path.is_file()]
+            for path in loose:
+                if path.suffix.lower() == ".zip" and not sources.is_validation(path):
+                    archive.unpack(path, _free(stage / path.stem))
+                    path.unlink()
+            return _Intake(workspace, stage, loose).run()
+    except InputError as error:
+        # Checkpoints without the metadata that came with them could show too small an ε.
+        return Report(errors=[f"{error} Nothing from this upload was added."])
+
+
+def set_validation(workspace: Workspace, path: Path) -> None:
+    """Keeps the earlier data unless the new file can be read."""
+    label = None
+    try:
+        load_validation(path)
+    except NoLabelColumn as error:
+        # The page asks which column it is.
+        label = (
+            workspace.state.validation_label
+            if workspace.state.validation_label in error.columns
+            else None
+        )
+    shutil.rmtree(workspace.validation_folder, ignore_errors=True)
+    workspace.validation_folder.mkdir(parents=True)
+    shutil.copyfile(path, workspace.validation_folder / path.name)
+    state = workspace.state
+    state.validation_file, state.validation_label, state.validation_public = path.name, label, False
+    state.source = OWN
+    workspace.save()
+
+
+def import_portfolio(workspace: Workspace, path: Path) -> None:
+    """Copies in a portfolio from the operator's own disk, for `dpmerge app PORTFOLIO`."""
+    base, rows, workspace.state.notices = sources.discover(path)
+    workspace.files.mkdir(parents=True, exist_ok=True)
+    copied = []
+    for row, name in zip(rows, build.names_of(rows), strict=True):
+        if file := "file" in row.cells and sources.locate(base, row.cells["file"], path):
+            known = file.suffix.lower() in sources.CHECKPOINTS
+            target = _free(workspace.files / (file.name if known else f"{file.name}.pt"))
+            shutil.copyfile(file, target)
+            if sidecar := build.sidecar_of(file):
+                shutil.copyfile(sidecar, target.with_suffix(".json"))
+            row = replace(row, cells={"name": name, **row.cells, "file": target.name})
+        copied.append(row)
+    workspace.state.source = OWN
+    workspace.set_rows(copied)
+    if validation := sources.validation_in(base):
+        set_validation(workspace, validation)
+
+
+def _free(path: Path, same_as: Path | None = None) -> Path:
+    """`path`, or 'name (2).pt' where the name is taken by something other than `same_as`."""
+    taken = {folded(p.name): p for p in path.parent.iterdir()} if path.parent.is_dir() else {}
+    for number in count(1):
+        candidate = path if number == 1 else path.with_stem(f"{path.stem} ({number})")
+        other = taken.get(folded(candidate.name))
+        if other is None:
+            return candidate
+        if same_as and other.is_file() and storage.sha256(other) == storage.sha256(same_as):
+            return other
+    raise AssertionError
+
+
+class _Intake:
+    def __init__(self, workspace: Workspace, stage: Path, loose: Sequence[Path]) -> None:
+        self.workspace, self.stage, self.loose = workspace, stage, loose
+        self.contents = sources.survey(stage)
+        self.report = Report()
+        self.stored: dict[str, str] = {}  # a staged path, folded, to the name it is stored under
+
+    def run(self) -> Report:
+        contents, state = self.contents, self.workspace.state
+        table = sources.choose_table(contents.tables, "The upload")
+        incoming, notices = tables.read_runs_table(table) if table else ([], state.notices)
+        sidecars = self._sort_others()
+        if len(contents.checkpoints) > limits.MODELS:
+            raise InputError(
+                f"The upload has over {limits.MODELS} checkpoints, which is the limit."
+            )
+        self._prune()
+        for path in contents.checkpoints:
+            self._store_checkpoint(path, sidecars)
+        for sidecar in sidecars:
+            self._store_late_sidecar(sidecar)
+        if table:
+            folder = table.parent.relative_to(self.stage).as_posix()
+            incoming = [self._renamed(row, folder) for row in incoming]
+            self.report.added.append(table.name)
+        rows = _merged(
+            state.rows, incoming, self.workspace.checkpoints(), list(self.stored.values())
+        )
+        if len(rows) > limits.MODELS:
+            raise InputError(
+                f"That would make {len(rows)} models, and {limits.MODELS} is the limit."
+            )
+        for path in contents.validation[:1]:
+            try:
+                set_validation(self.workspace, path)
+                self.report.added.append(path.name)
+            except InputError as error:
+                self.report.errors.append(str(error))
+        if self.report.added:
+            state.notices, state.source = notices, OWN
+            self.workspace.set_rows(rows)
+        return self.report
+
+    def _sort_others(self) -> list[Path]:
+        """Returns the sidecars, all of them readable."""
+        stems = {path.with_suffix("") for path in self.contents.checkpoints} | set(
+            self.contents.checkpoints
+        )
+        sidecars, unused = [], self.contents.validation[1:]
+        for path in self.contents.others:
+            suffix = path.suffix.lower()
+            paired = folded(str(path.with_suffix(""))) in {folded(str(stem)) for stem in stems}
+            if suffix == ".json" and (paired or path in self.loose):
+                tables.read_sidecar(path)
+                sidecars.append(path)
+            elif path in self.loose and suffix in (*tables.TEXT, *tables.EXCEL, ".xls", ".ods"):
+                self._take_as_validation(path)
+            elif path in self.loose:
+                self.report.errors.append(
+                    f"{path.name}: this is not a checkpoint ({', '.join(sources.CHECKPOINTS)}), a runs "
+                    "table or a sidecar, so it was not added. If it is a checkpoint, end its name in .pt."
+                )
+            else:
+                unused.append(path)
+        unused += [
+            path
+            for path in self.contents.tables
+            if path != sources.choose_table(self.contents.tables, "")
+        ]
+        if unused:
+            self.report.notes.append(f"Not used: {listing(path.name for path in unused)}.")
+        return sidecars
+
+    def _take_as_validation(self, path: Path) -> None:
+        try:
+            load_validation(path)
+        except InputError:
+            raise InputError(
+                f"{path.name}: this is no runs table (CSV or .xlsx, with columns such as name, file and "
+                "noise_multiplier). If it is validation data, upload it under Validation data."
+            ) from None
+        self.contents.validation.append(path)
+
+    def _prune(self) -> None:
+        """Deletes the files of rows that were removed and that undo can no longer bring back."""
+        used = {folded(row.cells.get("file", "")) for row in self.workspace.state.rows}
+        used |= {
+            folded(row.cells.get("file", "")) for row in self.workspace.state.previous_rows or ()
+        }
+        for name in self.workspace.checkpoints():
+            if folded(name) not in used:
+                if sidecar := build.sidecar_of(self.workspace.files / name):
+                    sidecar.unlink()
+                (self.workspace.files / name).unlink()
+
+    def _store_checkpoint(self, path: Path, sidecars: list[Path]) -> None:
+        from dpmerge_core.portfolio.checkpoint import read_checkpoint
+
+        sidecar = build.sidecar_of(path)
+        sidecars[:] = [other for other in sidecars if other != sidecar]
+        inside = path.relative_to(self.stage)
+        target = _free(self.workspace.files / inside, same_as=path)
+        try:
+            read_checkpoint(path)
+        except InputError as error:
+            self.report.errors.append(str(error))
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
+        path.replace(target)
+        if sidecar:
+            shutil.copyfile(sidecar, build.sidecar_of(target) or target.with_suffix(".json"))
+        self.stored[folded(inside.as_posix())] = target.relative_to(self.workspace.files).as_posix()
+        self.report.added.append(path.name)
+
+    def _store_late_sidecar(self, path: Path) -> None:
+        """A sidecar that came without its checkpoint."""
+        stem = folded(path.stem)
+        files = [self.workspace.files / name for name in self.workspace.checkpoints()]
+        owners = [file for file in files if stem in (folded(file.stem), folded(file.name))]
+        if len(owners) != 1:
+            self.report.errors.append(
+                f"{path.name}: a sidecar is named after one checkpoint, and there is no single "
+                f"{path.stem}.pt. It was not used. Rename it, or upload the two together."
+            )
+            return
+        shutil.copyfile(path, build.sidecar_of(owners[0]) or owners[0].with_suffix(".json"))
+        self.report.added.append(path.name)
+
+    def _renamed(self, row: Row, folder: str) -> Row:
+        stored = self.stored.get(folded(f"{folder}/{row.cells.get('file', '')}"))
+        return replace(row, cells={**row.cells, "file": stored}) if stored else row
+
+
+def _linked(rows: Sequence[Row], files: Sequence[str]) -> list[Row]:
+    """Browsers upload files without their folders, so 'runs/a.pt' may be the stored 'a.pt'."""
+
+    def leaf(name: str) -> str:
+        return PurePosixPath(folded(name)).name
+
+    cells = [row.cells["file"] for row in rows if "file" in row.cells]
+    linked = []
+    for row in rows:
+        name = row.cells.get("file")
+        if name and folded(name) not in map(folded, files):
+            matches = [file for file in files if leaf(file) == leaf(name)]
+            if len(matches) == 1 and sum(leaf(cell) == leaf(name) for cell in cells) == 1:
+                row = replace(row, cells={**row.cells, "file": matches[0]})
+        linked.append(row)
+    return sources.attach_by_name(linked, files)
+
+
+def _merged(
+    old: Sequence[Row], incoming: Sequence[Row], files: Sequence[str], fresh: Sequence[str]
+) -> list[Row]:
+    """An incoming row replaces the one with its file or name. A checkpoint with no row gets one."""
+
+    def keys(row: Row) -> set[tuple[str, str]]:
+        return {(key, folded(row.cells[key])) for key in ("name", "file") if key in row.cells}
+
+    incoming = _linked(incoming, files)
+    replaced = {key for row in incoming for key in keys(row)}
+    rows = _linked([*(row for row in old if not keys(row) & replaced), *incoming], fresh)
+    listed = {key for row in rows for key in keys(row)}
+    return rows + [
+        Row(file, {"file": file})
+        for file in dict.fromkeys(fresh)
+        if ("file", folded(file)) not in listed
+    ]

@@ -1,0 +1,1 @@
+"""Widgets, figures, and the state that the pages share."""

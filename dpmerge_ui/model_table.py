@@ -1,0 +1,144 @@
+"""The Models page's two tables: the metadata to edit, and what follows from it."""
+
+from collections import defaultdict
+from typing import Any
+
+import pandas as pd
+import streamlit as st
+
+from dpmerge_core.merge import own_figure
+from dpmerge_core.messages import listing, show_epsilon
+from dpmerge_core.portfolio.columns import COLUMNS, Row
+from dpmerge_core.portfolio.training import describe
+from dpmerge_core.portfolio.values import Model
+from dpmerge_core.workspace.store import Workspace
+from dpmerge_ui import words
+from dpmerge_ui.state import Loaded
+
+_USUAL = {
+    "name": "A label of your choice.",
+    "file": "The uploaded checkpoint. Without one, ε still works.",
+    "noise_multiplier": "σ. An Opacus checkpoint brings its own.",
+    "sample_rate": "q. Or give batch_size and dataset_size.",
+    "steps": "T. Or give epochs.",
+    "sampling": "poisson (Opacus's default), full or shuffle.",
+    "max_grad_norm": "The clip norm. For the step-wise estimate.",
+    "learning_rate": "For the step-wise estimate.",
+    "optimizer": "sgd, adam, … For the step-wise estimate.",
+    "activation": "For networks with hidden layers: relu, tanh, gelu, …",
+    "parent": "The name of the model that this one was fine-tuned or resumed from.",
+    "run_id": "The same for checkpoints of one run.",
+}
+
+
+def reset_editor() -> None:
+    st.session_state["editor_round"] = st.session_state.get("editor_round", 0) + 1
+
+
+def editor(space: Workspace) -> None:
+    """Saves any edit to the workspace."""
+    key = f"editor:{st.session_state.get('editor_round', 0)}"
+    # The editor keeps its edits relative to the rows that it was first given.
+    if key not in st.session_state:
+        st.session_state["editor_rows"] = space.state.rows
+    start: list[Row] = st.session_state["editor_rows"]
+    slot = st.container()
+    with st.container(horizontal=True, vertical_alignment="center"):
+        everything = st.toggle(
+            "All columns", help="Adds batch_size, epochs, seed, a claimed ε, and more."
+        )
+        if st.button(
+            "Undo", icon=":material/undo:", type="tertiary", disabled=not space.state.previous_rows
+        ):
+            space.undo()
+            reset_editor()
+            st.rerun()
+    # A seed is a secret, so it shows only on request.
+    filled = {name for row in space.state.rows for name in row.cells} - {"seed"}
+    shown = [
+        *_USUAL,
+        *(name for name in COLUMNS if name not in _USUAL and (everything or name in filled)),
+    ]
+    config: dict[str, Any] = {
+        name: st.column_config.TextColumn(help=_USUAL.get(name)) for name in COLUMNS
+    }
+    frame = pd.DataFrame([row.cells for row in start], columns=list(COLUMNS), dtype="string")
+    edited = slot.data_editor(
+        frame,
+        key=key,
+        num_rows="dynamic",
+        hide_index=True,
+        column_order=shown,
+        column_config=config,
+        placeholder="",
+    )
+    rows = []
+    for record in edited.to_dict("records"):
+        cells = {
+            name: value.strip()
+            for name, value in record.items()
+            if isinstance(value, str) and value.strip()
+        }
+        if cells:
+            rows.append(next((row for row in start if row.cells == cells), Row("The table", cells)))
+    seen = st.session_state.get(f"{key}:seen", start)
+    st.session_state[f"{key}:seen"] = rows
+    # Only an edit made here is saved, so a stale tab cannot overwrite a newer table by itself.
+    if rows not in (seen, space.state.rows):
+        space.set_rows(rows)
+
+
+def summary(loaded: Loaded, delta: float) -> None:
+    lines = ["| Model | ε by PLD | ε by RDP | Accuracy | Training |", "|---|--:|--:|--:|---|"]
+    singles = loaded.scorer.singles()
+    for model in loaded.portfolio.models:
+        figure, score = own_figure(model, delta), singles.get(model)
+        accuracy = "n/a"
+        if score:
+            margin = "(from the table)" if score.margin is None else f"± {100 * score.margin:.1f}"
+            accuracy = f"{score.value:.1%} :gray[{margin}]"
+        cells = [
+            f"**{words.plain(model.name)}**",
+            show_epsilon(figure.pld),
+            show_epsilon(figure.rdp),
+            accuracy,
+            words.plain(_training(model)),
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    st.markdown("\n".join(lines))
+    st.caption(f"At δ = {delta:g}, rounded up. Both are upper bounds, so the smaller counts.")
+
+
+def _training(model: Model) -> str:
+    run = model.run
+    if run is None:
+        return "public data only"
+    if run.claim:
+        text = f"claimed ε {run.claim.epsilon:g} at δ {run.claim.delta:g}"
+    elif run.rho is not None:
+        text = f"claimed ρ {run.rho:g}"
+    else:
+        sampling = (
+            "shuffled"
+            if run.shuffled
+            else "Poisson"
+            if run.phases[0].sample_rate < 1
+            else "full batch"
+        )
+        text = f"{describe(run.phases)}, {sampling}{' (assumed)' if model.sampling_assumed else ''}"
+    return f"{text}, after {model.ancestors[-1]}" if model.ancestors else text
+
+
+def warnings(loaded: Loaded) -> None:
+    portfolio = loaded.portfolio
+    words.warn(loaded.scorer.why_unscored())
+    words.warn(notice.message for notice in portfolio.notices_about(portfolio.models))
+
+
+def assumptions(loaded: Loaded, delta: float) -> None:
+    holders = defaultdict(list)
+    for model in loaded.portfolio.models:
+        notes = (*model.assumptions, own_figure(model, delta).note, loaded.scorer.how_run(model))
+        for note in filter(None, notes):
+            holders[note].append(model.name)
+    words.bullets(f"{listing(names, 64)}: {note}" for note, names in holders.items())

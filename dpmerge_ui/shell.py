@@ -1,0 +1,64 @@
+"""What surrounds every page: navigation, the workspace cookie, and the last word on errors."""
+
+from pathlib import Path
+
+import streamlit as st
+from starlette.datastructures import MutableHeaders
+from starlette.requests import HTTPConnection
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from dpmerge_core.messages import InputError, Refused
+from dpmerge_core.release.card import escape_markdown
+from dpmerge_core.workspace.store import is_token, new_token
+
+COOKIE = "dpmerge_workspace"
+_YEAR = 365 * 24 * 3600
+
+
+def run(pages: Path) -> None:
+    st.set_page_config(page_title="dpmerge", page_icon="⚖️", layout="wide")
+    page = st.navigation(
+        [
+            st.Page(pages / "models.py", title="Models"),
+            st.Page(pages / "merge.py", title="Merge", default=True),
+            st.Page(pages / "export.py", title="Export"),
+        ],
+        position="top",
+    )
+    try:
+        page.run()
+    except (InputError, Refused) as error:
+        st.error(escape_markdown(str(error)))
+
+
+def show_error(error: Exception) -> bool:
+    st.error(
+        "dpmerge hit a fault of its own. Your files and settings are kept. "
+        "The details are in the terminal that started the app."
+    )
+    return True
+
+
+class WorkspaceCookie:
+    """Gives each browser an unguessable token. Unlike a URL, it never shows on a projector."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_cookie(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                token = HTTPConnection(scope).cookies.get(COOKIE)
+                # A cached page is only revalidated, so its answer has no content type.
+                page = "text/html" in HTTPConnection(scope).headers.get("accept", "")
+                if page or (scope["path"].endswith("host-config") and not is_token(token)):
+                    # Lax, so that a link from another site brings the token and gets no new one.
+                    headers.append(
+                        "set-cookie",
+                        f"{COOKIE}={token if is_token(token) else new_token()}; "
+                        f"Path=/; Max-Age={_YEAR}; HttpOnly; SameSite=Lax",
+                    )
+            await send(message)
+
+        await self.app(scope, receive, send_with_cookie if scope["type"] == "http" else send)

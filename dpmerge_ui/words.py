@@ -1,0 +1,59 @@
+"""Phrases and messages that several pages use."""
+
+from collections.abc import Iterable
+
+import streamlit as st
+
+from dpmerge_core import demo
+from dpmerge_core.accounting.figures import Figure
+from dpmerge_core.messages import listing, show_epsilon
+from dpmerge_core.release.card import escape_markdown as plain
+from dpmerge_ui.state import Loaded
+
+METHODS = {"lc": "Average the weights (LC)", "rs": "Pick one at random (RS)"}
+
+EPSILON_HELP = (
+    "ε (epsilon) limits how much any one record can affect the model. Smaller is more private. "
+    "**Certified** means that it is a proven upper bound. PLD and RDP are two ways to compute "
+    "that bound, so the smaller counts. All figures are rounded up."
+)
+
+
+def both(figure: Figure) -> str:
+    return f"PLD {show_epsilon(figure.pld)} · RDP {show_epsilon(figure.rdp)}"
+
+
+def demo_note(source: str) -> str:
+    return f"Demo: {demo.DEMOS[source].title.lower()}, trained on public data (MNIST) with fixed seeds."
+
+
+def warn(messages: Iterable[str]) -> None:
+    for message in messages:
+        st.warning(plain(message), icon=":material/warning:")
+
+
+def fail(messages: Iterable[str]) -> None:
+    for message in messages:
+        st.error(plain(message), icon=":material/error:")
+
+
+def bullets(items: Iterable[str]) -> None:
+    st.markdown("\n".join(f"- {plain(item)}" for item in items))
+
+
+def needs_models(loaded: Loaded) -> None:
+    """Stops the page while no model has an ε."""
+    if not loaded.portfolio.models:
+        st.info("No model is ready yet. Each needs a checkpoint or a row of metadata.")
+        fail(loaded.problems)
+        st.page_link("pages/models.py", label="Go to Models", icon=":material/arrow_forward:")
+        st.stop()
+
+
+def loading_warnings(loaded: Loaded) -> list[str]:
+    found = [str(loaded.validation_error)] if loaded.validation_error else []
+    if left_out := loaded.portfolio.left_out:
+        found.append(
+            f"Left out until their metadata is fixed on the Models page: {listing(left_out)}."
+        )
+    return found

@@ -1,0 +1,59 @@
+"""Models: bring checkpoints, metadata and validation data, and see each model's ε."""
+
+import streamlit as st
+
+from dpmerge_core import demo
+from dpmerge_core.workspace.store import OWN, Settings
+from dpmerge_ui import model_table, state, uploads, words
+
+space = state.workspace()
+sources = {OWN: "My models", **{name: f"Demo: {d.title.lower()}" for name, d in demo.DEMOS.items()}}
+st.segmented_control(
+    "Portfolio", list(sources), format_func=sources.__getitem__, required=True, label_visibility="collapsed",
+    **state.bound("source", space.state.source, lambda s, new: setattr(s.state, "source", new)),
+)  # fmt: skip
+
+left, right = st.columns(2, gap="medium")
+with left:
+    uploads.model_uploader(space)
+with right:
+    uploads.validation_uploader(space)
+with left:
+    uploads.last_report()
+# Filled in last, since it follows from the table below.
+results = st.container(gap="xsmall")
+
+if space.state.source == OWN:
+    st.subheader("How each model was trained", anchor=False)
+    st.caption(
+        "An Opacus checkpoint brings its own noise, sampling rate and steps, so those cells can stay "
+        "empty. Type in whatever is missing."
+    )
+    model_table.editor(space)
+else:
+    st.caption(
+        f"{words.demo_note(space.state.source)} Uploading a file switches to your own models."
+    )
+
+with results:
+    loaded = state.load(space)
+    words.fail(loaded.problems)
+    words.fail([str(loaded.validation_error)] if loaded.validation_error else [])
+with right:
+    uploads.validation_details(space, loaded)
+
+if loaded.portfolio.models:
+    delta = space.state.settings.get(space.state.source, Settings).delta
+    with results:
+        st.subheader("Each model on its own", anchor=False)
+        model_table.summary(loaded, delta)
+        model_table.warnings(loaded)
+        with st.expander("What was assumed", expanded=len(loaded.portfolio.models) <= 4):
+            model_table.assumptions(loaded, delta)
+        if st.button(
+            "Merge these models",
+            type="primary",
+            icon=":material/arrow_forward:",
+            icon_position="right",
+        ):
+            st.switch_page("pages/merge.py")

@@ -1,0 +1,82 @@
+"""Starts the app on a free local port, and drives it in Chromium."""
+
+import os
+import socket
+import subprocess
+import time
+from contextlib import contextmanager
+
+import chromium
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+expect.set_options(timeout=90_000)
+QUIET = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+]
+
+
+@contextmanager
+def server(command, folder, **env):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    env = {
+        **os.environ,
+        "STREAMLIT_SERVER_HEADLESS": "true",
+        "DPMERGE_HOME": folder / "home",
+        **env,
+    }
+    with (
+        (folder / "log").open("w") as log,
+        subprocess.Popen(
+            [*command, "--port", str(port)], cwd=folder, env=env, stdout=log, stderr=log
+        ) as app,
+    ):
+        try:
+            for _ in range(600):
+                assert app.poll() is None, (folder / "log").read_text()
+                with socket.socket() as probe:
+                    if probe.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+                time.sleep(0.2)
+            yield f"http://localhost:{port}"
+        finally:
+            app.kill()
+    assert "Traceback" not in (folder / "log").read_text(), (folder / "log").read_text()
+
+
+@contextmanager
+def visitor(url, **options):
+    """A page in a fresh profile. A request to anything but the app is blocked, and fails the test."""
+    if not (path := chromium.find()):
+        pytest.skip("no Chromium: `make test` installs one")
+    outside = []
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=QUIET)
+        page = browser.new_context(viewport={"width": 1366, "height": 768}, **options).new_page()
+        page.set_default_timeout(90_000)
+        page.route(
+            lambda to: not to.startswith(url), lambda r: (outside.append(r.request.url), r.abort())
+        )
+        page.goto(url)
+        yield page
+        browser.close()
+    assert outside == []
+
+
+def settle(page):
+    page.wait_for_timeout(400)
+    page.wait_for_selector('[data-test-script-state="notRunning"]')
+
+
+def go(page, name):
+    page.get_by_role("link", name=name, exact=True).click()
+    settle(page)
+
+
+def tile(page, name):
+    return page.locator(f".st-key-{name}")

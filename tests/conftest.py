@@ -1,0 +1,52 @@
+import pytest
+from helpers import digits, train, write_table, write_validation
+from hypothesis import HealthCheck, settings
+
+from dpmerge_core import demo
+from dpmerge_core.cli import main
+
+settings.register_profile(
+    "quick", max_examples=25, deadline=None, derandomize=True, database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)  # fmt: skip
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    path = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("DPMERGE_HOME", str(path))
+    return path
+
+
+@pytest.fixture(scope="session")
+def trio(tmp_path_factory):
+    """Three checkpoints that Opacus wrote, with a runs table and validation data. Read only."""
+    folder = tmp_path_factory.mktemp("trio")
+    rows = []
+    for seed, (name, sigma) in enumerate({"strict": 6.0, "middle": 2.0, "loose": 1.0}.items()):
+        train(folder / f"{name}.pt", sigma=sigma, seed=seed)
+        rows.append({"name": name, "file": f"{name}.pt", "max_grad_norm": 1, "sampling": "poisson"})
+    write_table(folder / "runs.csv", rows)
+    write_validation(folder / "validation.csv", *digits()[2:])
+    return folder
+
+
+@pytest.fixture(scope="session")
+def demo_cache(tmp_path_factory):
+    """A `demo` folder for a dpmerge home, trained once."""
+    path = tmp_path_factory.mktemp("demo-home")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DPMERGE_HOME", str(path))
+        for name in demo.DEMOS:
+            demo.cached_demo(name)
+    return path / "demo"
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*words):
+        status = main([str(word) for word in words])
+        return status, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,127 @@
+"""Small real models and tables for the tests."""
+
+import csv
+import warnings
+from functools import cache
+
+import numpy as np
+import torch
+from torch import nn
+
+import dpmerge
+from dpmerge_core.steps import Phase, Run
+
+DELTA = 1e-5
+
+
+def run(sigma, rate, steps, key=None, **more):
+    return Run(key or f"{sigma} {rate} {steps}", (Phase(sigma, rate, steps),), **more)
+
+
+def row(name, sigma=1.5, rate=0.02, steps=1000, **more):
+    return {"name": name, "noise_multiplier": sigma, "sample_rate": rate, "steps": steps, **more}
+
+
+def sgd_row(name, sigma=1.5, rate=0.02, steps=1000, **more):
+    return row(
+        name,
+        sigma,
+        rate,
+        steps,
+        **{"learning_rate": 1, "max_grad_norm": 1, "optimizer": "sgd", **more},
+    )
+
+
+def write_table(path, rows):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(dict.fromkeys(key for one in rows for key in one)))
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def portfolio(folder, *rows):
+    return dpmerge.load_portfolio(write_table(folder / "runs.csv", rows))
+
+
+def account(models, method="lc", weights=None, **options):
+    merge = dpmerge.Merge(method, weights or [1] * len(models.models))
+    return dpmerge.account(models, merge, **options)
+
+
+def codes(evaluation):
+    return {warning.code for warning in evaluation.warnings}
+
+
+@cache
+def digits():
+    from sklearn.datasets import load_digits
+
+    x, y = load_digits(return_X_y=True)
+    order = np.random.default_rng(0).permutation(len(y))
+    x, y = torch.tensor(x[order] / 16 - 0.3).float(), torch.tensor(y[order])
+    return x[:1400], y[:1400], x[1400:], y[1400:]
+
+
+def write_validation(path, x, y):
+    lines = [",".join([*(f"p{i}" for i in range(x.shape[1])), "label"])]
+    lines += [
+        ",".join([*map(repr, r), str(c)]) for r, c in zip(x.tolist(), y.tolist(), strict=True)
+    ]
+    path.write_text("\n".join(lines) + "\n")
+    return path
+
+
+def accuracy(module, x=None, y=None):
+    x, y = digits()[2:] if x is None else (x, y)
+    with torch.no_grad():
+        return (module.eval()(x).argmax(1) == y).double().mean().item()
+
+
+def save(path, module=None, seed=0):
+    """An untrained state_dict."""
+    torch.manual_seed(seed)
+    module = module() if module else nn.Linear(64, 10)
+    torch.save(module.state_dict(), path)
+    return module
+
+
+def train(
+    path,
+    *,
+    sigma=2.0,
+    seed=0,
+    epochs=3,
+    module=None,
+    accountant="rdp",
+    optimizer=None,
+    each_epoch=None,
+    extras=None,
+    **options,
+):
+    """Trains with Opacus from one shared start, and saves as Opacus does."""
+    from opacus import PrivacyEngine
+
+    torch.manual_seed(100)
+    model = module() if module else nn.Linear(64, 10)
+    torch.manual_seed(seed)
+    data = torch.utils.data.TensorDataset(*digits()[:2])
+    with warnings.catch_warnings(action="ignore"):
+        engine = PrivacyEngine(accountant=accountant)
+        private, stepper, loader = engine.make_private(
+            module=model,
+            optimizer=(optimizer or (lambda p: torch.optim.SGD(p, lr=1.0)))(model.parameters()),
+            data_loader=torch.utils.data.DataLoader(data, batch_size=140),
+            noise_multiplier=sigma,
+            max_grad_norm=1.0,
+            **options,
+        )
+        for epoch in range(epochs):
+            for x, y in loader:
+                stepper.zero_grad()
+                nn.functional.cross_entropy(private(x), y).backward()
+                stepper.step()
+            if each_epoch:
+                each_epoch(epoch, engine, private, stepper, loader)
+        engine.save_checkpoint(path=path, module=private, optimizer=stepper, checkpoint_dict=extras)
+    return model

@@ -1,0 +1,69 @@
+import oracles
+from helpers import DELTA, account, portfolio, run, sgd_row
+from hypothesis import given
+from hypothesis import strategies as st
+from pytest import approx
+
+from dpmerge_core.accounting import figures
+
+SLACK = 1.005
+phases = st.tuples(
+    st.floats(0.7, 12).map(lambda sigma: round(sigma, 2)),
+    st.sampled_from([0.004, 0.02, 0.1, 0.5, 1.0]),
+    st.integers(1, 600),
+)
+weighted = st.lists(st.tuples(phases, st.floats(1e-6, 1)), min_size=2, max_size=3)
+methods = st.sampled_from(["rs", "lc"])
+
+
+def evaluate(folder, entries, method):
+    rows = [sgd_row(f"m{i}", *phase) for i, (phase, _) in enumerate(entries)]
+    return account(portfolio(folder, *rows), method, [weight for _, weight in entries])
+
+
+def numbers(result):
+    return [result.certified.pld, result.certified.rdp, result.stepwise.pld, result.stepwise.rdp]
+
+
+@given(weighted, methods)
+def test_one_hot_weights_give_that_models_epsilon(tmp_path, entries, method):
+    result = evaluate(tmp_path, [(p, float(i == 1)) for i, (p, _) in enumerate(entries)], method)
+    assert result.certified.rdp == approx(oracles.rdp(entries[1][0]), rel=1e-5)
+    assert result.certified.pld == figures.of_steps((run(*entries[1][0]),), DELTA).pld
+    assert method == "rs" or result.stepwise.pld == result.certified.pld
+
+
+@given(weighted, methods)
+def test_order_does_not_matter(tmp_path, entries, method):
+    forward, backward = (numbers(evaluate(tmp_path, e, method)) for e in (entries, entries[::-1]))
+    assert forward == approx(backward, rel=1e-4)
+
+
+@given(weighted, methods)
+def test_pld_is_below_rdp_and_certified_below_all_in(tmp_path, entries, method):
+    result = evaluate(tmp_path, entries, method)
+    assert result.certified.pld <= result.certified.rdp * SLACK
+    assert method == "rs" or result.stepwise.pld <= result.stepwise.rdp * SLACK
+    partial = evaluate(tmp_path, [(entries[0][0], 0.0), *entries[1:]], method)
+    for certified in (result.certified, partial.certified):
+        assert certified.pld <= result.all_in.pld * SLACK
+        assert certified.rdp <= result.all_in.rdp * SLACK
+
+
+@given(weighted, methods, st.floats(1, 3))
+def test_more_noise_never_raises_a_certified_epsilon(tmp_path, entries, method, factor):
+    (sigma, rate, steps), weight = entries[0]
+    before = evaluate(tmp_path, entries, method).certified
+    after = evaluate(
+        tmp_path, [((sigma * factor, rate, steps), weight), *entries[1:]], method
+    ).certified
+    assert after.pld <= before.pld * SLACK
+    assert after.rdp <= before.rdp * SLACK
+
+
+@given(st.floats(0.5, 100), st.integers(1, 3000), st.sampled_from([1e-3, 1e-5, 1e-9]))
+def test_the_fft_is_never_below_the_gaussian_closed_form(sigma, steps, delta):
+    # A rate just under 1 takes the FFT's path to what is all but one Gaussian.
+    ours = figures.of_steps((run(sigma, 1 - 1e-12, steps),), delta).pld
+    exact = oracles.gaussian(steps**0.5 / sigma, delta)
+    assert exact <= ours <= exact * SLACK + 1e-6

@@ -1,0 +1,59 @@
+"""Extra checks against reference files that are kept outside the repository."""
+
+import csv
+import json
+import os
+from pathlib import Path
+
+import pytest
+from helpers import account, codes, run
+from pytest import approx
+
+import dpmerge
+from dpmerge_core.accounting import figures
+
+DATA = Path(os.environ.get("DPMERGE_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
+pytestmark = pytest.mark.skipif(
+    not DATA.is_dir(), reason="no reference data: set DPMERGE_TEST_DATA"
+)
+FOLDERS = sorted(path.parent for path in DATA.glob("checkpoints/*/truth.json"))
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+def test_a_folder_behaves_as_its_truth_says(folder):
+    truth = json.loads((folder / "truth.json").read_text())
+    if truth["expect"] in ("ask", "refusal"):
+        words = "needs noise_multiplier" if truth["expect"] == "ask" else "state_dict"
+        with pytest.raises(dpmerge.InputError, match=words):
+            dpmerge.load_portfolio(folder)
+        return
+    models, data = (
+        dpmerge.load_portfolio(folder),
+        dpmerge.load_validation(folder / "validation.csv"),
+    )
+    for at, single in enumerate(truth.get("models", [truth])):
+        result = account(
+            models, "lc", [i == at for i in range(len(models.models))], validation=data
+        )
+        assert result.certified.pld >= single["epsilon"] - 1e-5
+        assert (
+            single.get("epsilon_is_lower_limit")
+            or result.certified.pld <= single["epsilon"] * 1.001
+        )
+        assert result.accuracy == approx(single["accuracy"], abs=1e-6)
+        assert bool(result.warnings) == (truth["expect"] == "warning")
+    for table in folder.glob("runs*.csv") if "weights" in truth else ():
+        result = account(dpmerge.load_portfolio(table), "lc", truth["weights"], validation=data)
+        assert result.accuracy == approx(truth["average_accuracy"], abs=1e-6)
+        assert result.certified.pld == approx(truth["joint_epsilon"], rel=1e-3)
+        assert ("shared_noise" in codes(result)) == truth["shared_noise"]
+
+
+def test_hard_accounting():
+    for case in csv.DictReader((DATA / "hard_accounting.csv").read_text().splitlines()):
+        steps = run(float(case["noise_multiplier"]), float(case["sample_rate"]), int(case["steps"]))
+        figure = figures.of_steps((steps,), float(case["delta"]))
+        assert figure.rdp == approx(float(case["rdp"]), rel=1e-4), case["why"]
+        assert figure.pld == (approx(float(case["pld"]), rel=5e-3) if case["pld"] else None), case[
+            "why"
+        ]
