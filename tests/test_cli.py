@@ -1,6 +1,8 @@
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from helpers import sgd_row, write_table
@@ -82,3 +84,14 @@ def test_the_demo(tmp_path, home, demo_cache, cli, name, epsilons, lowest, highe
         assert average["certified"]["pld"] == approx(0.45, abs=0.002)
         assert average["accuracy"] > max(one["accuracy"] for one in singles[:3]) + 0.02
         assert average["warnings"] == []
+
+
+def test_the_examples_in_the_docs_run(tmp_path, home, demo_cache, cli, monkeypatch):
+    (home / "demo").symlink_to(demo_cache)
+    monkeypatch.chdir(tmp_path)
+    root = Path(__file__).parents[1]
+    commands = re.findall(
+        r"^dpmerge (?!app)([^#\n]*)", (root / "README.md").read_text("utf-8"), re.M
+    )
+    assert [cli(*command.split())[0] for command in commands] == [0] * 4
+    exec(re.search(r"```python\n(.*?)```", (root / "docs/api.md").read_text("utf-8"), re.S)[1], {})

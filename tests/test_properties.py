@@ -22,7 +22,8 @@ def evaluate(folder, entries, method):
 
 
 def numbers(result):
-    return [result.certified.pld, result.certified.rdp, result.stepwise.pld, result.stepwise.rdp]
+    both = (result.certified, result.stepwise)
+    return [e for figure in both if figure.finite for e in (figure.pld, figure.rdp)]
 
 
 @given(weighted, methods)

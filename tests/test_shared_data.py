@@ -45,7 +45,8 @@ def test_a_folder_behaves_as_its_truth_says(folder):
     for table in folder.glob("runs*.csv") if "weights" in truth else ():
         result = account(dpmerge.load_portfolio(table), "lc", truth["weights"], validation=data)
         assert result.accuracy == approx(truth["average_accuracy"], abs=1e-6)
-        assert result.certified.pld == approx(truth["joint_epsilon"], rel=1e-3)
+        joint = truth["joint_epsilon"]
+        assert result.certified.pld == (joint and approx(joint, rel=1e-3))
         assert ("shared_noise" in codes(result)) == truth["shared_noise"]
 
 

@@ -81,10 +81,11 @@ def _header_at(rows: list[list[Any]]) -> tuple[int, list[str] | None]:
     usual = Counter(reversed(filled)).most_common(1)[0][0]
     # pandas leaves the heading of its index empty.
     at = next(i for i, cells in enumerate(filled) if cells >= max(min(2, usual), usual - 1))
-    for later in range(at, min(at + 10, len(rows))):
-        if filled[later] >= usual - 1 and any(text.key_of(str(c)) == "label" for c in rows[later]):
-            at = later
-            break
+    labelled = (
+        i for i, row in enumerate(rows)
+        if filled[i] > usual / 2 and any(text.key_of(str(cell)) == "label" for cell in row)
+    )  # fmt: skip
+    at = next(labelled, at)
     cells = ["" if cell is None else text.tidy(str(cell)) for cell in rows[at]]
     numeric = [cell for cell in cells if cell and _is_number(cell)]
     counted = len(numeric) > 2 and numeric == [str(i) for i in range(len(numeric))]
