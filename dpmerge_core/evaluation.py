@@ -135,7 +135,8 @@ def _delta_warnings(models: list[Model], delta: float) -> list[Notice]:
     if delta * size < 1:
         return []
     message = (
-        f"δ = {delta:g} is not below 1/n for a dataset of {size:,}. The ε is right, but at such a δ "
+        f"δ = {delta:g} is not below 1/n for a dataset of {size:,}. The ε is right, "
+        "but at such a δ "
         f"it would allow publishing someone's record outright. Use a δ well below {1 / size:.1g}."
     )
     return [Notice("large_delta", message)]

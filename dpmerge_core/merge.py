@@ -47,7 +47,8 @@ class Merge:
         if len(self.weights) != len(portfolio.models):
             raise InputError(
                 f"weights has {len(self.weights)} values for {len(portfolio.models)} models. Give "
-                f"one for each, in this order: {listing(portfolio.names, 12)}. Use 0 to leave one out."
+                f"one for each, in this order: {listing(portfolio.names, 12)}. Use 0 to "
+                "leave one out."
             )
         pairs = [(m, w) for m, w in zip(portfolio.models, self.weights, strict=True) if w > 0]
         return tuple(m for m, _ in pairs), tuple(w for _, w in pairs)
@@ -126,7 +127,10 @@ def _why_no_stepwise(models: Sequence[Model]) -> str:
         fields, name = model.fields, model.name
         schedule = fields.get("lr_schedule", "constant").casefold()
         if not (model.run and model.run.phases):
-            return f"{name} has only a claimed guarantee. It needs noise_multiplier, sample_rate and steps."
+            return (
+                f"{name} has only a claimed guarantee. It needs noise_multiplier, "
+                "sample_rate and steps."
+            )
         if fields.get("mechanism") == "gaussian":
             return f"{name} is a one-shot release, not DP-SGD."
         if model.run.shuffled:
@@ -144,5 +148,8 @@ def _why_no_stepwise(models: Sequence[Model]) -> str:
     if len({model.fields.get("momentum") for model in models}) > 1:
         return "It needs one momentum, stated for all the runs."
     if not compatibility.same_trained_tensors(models):
-        return "It needs every run to have trained the same tensors, and some were frozen in only some."
+        return (
+            "It needs every run to have trained the same tensors, and some were frozen "
+            "in only some."
+        )
     return ""

@@ -27,7 +27,8 @@ def ingredients(evaluation: Evaluation, loaded: Loaded, target: float) -> None:
         over = " :red[(over the target)]" if lottery and not own.within(target) else ""
         accuracy = f"{singles[model].value:.1%}" if model in singles else "n/a"
         lines.append(
-            f"| {words.plain(model.name)} | {show_share(weight)} | {show_epsilon(own.epsilon)}{over} | {accuracy} |"
+            f"| {words.plain(model.name)} | {show_share(weight)} | "
+            f"{show_epsilon(own.epsilon)}{over} | {accuracy} |"
         )
     st.markdown("\n".join(lines))
 
@@ -61,7 +62,10 @@ def write(
 
 
 def result(release: Release, bundle: Path) -> None:
-    text = f"Ready. The certificate states ε {show_epsilon(release.certified.epsilon)} ({words.both(release.certified)})."
+    text = (
+        f"Ready. The certificate states ε {show_epsilon(release.certified.epsilon)} "
+        f"({words.both(release.certified)})."
+    )
     if release.drawn:
         text += (
             f" The draw picked **{words.plain(release.drawn)}**, whose own ε is "

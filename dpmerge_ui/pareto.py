@@ -87,9 +87,19 @@ def figure(
     taken = _inputs(plot, frame, inputs, colours["ink"])
     if star:
         plot.add_scatter(
-            x=[star[0]], y=[star[1]], mode="markers", hoverinfo="text", hovertext=star[2], name="Your merge",
-            marker={"symbol": "star", "size": 22, "color": colours[settings.method], "line": {"width": 1, "color": colours["ink"]}},
-        )  # fmt: skip
+            x=[star[0]],
+            y=[star[1]],
+            mode="markers",
+            hoverinfo="text",
+            hovertext=star[2],
+            name="Your merge",
+            marker={
+                "symbol": "star",
+                "size": 22,
+                "color": colours[settings.method],
+                "line": {"width": 1, "color": colours["ink"]},
+            },
+        )
         _name_star(plot, frame, star[0], star[1], colours[settings.method], taken)
     if dashed:
         _name_dashed(plot, frame, dashed, colours[settings.method], taken)
@@ -176,18 +186,27 @@ def _curve(
 def _inputs(
     plot: go.Figure, frame: _Frame, inputs: list[tuple[str, float, float]], ink: str
 ) -> list[tuple[float, float]]:
-    """Draws the models, with one label for those that nearly coincide. Returns the labels' places."""
+    """Draws the models, with one label for close ones. Returns the labels' places."""
     names, xs, ys = zip(*inputs, strict=True)
     plot.add_scatter(
-        x=xs, y=ys, mode="markers", marker={"size": 10, "color": ink}, name="Models", hoverinfo="text",
-        hovertext=[f"{html.escape(n, quote=False)}: {y:.1%}, ε {show_epsilon(x)}" for n, x, y in inputs],
-    )  # fmt: skip
+        x=xs,
+        y=ys,
+        mode="markers",
+        marker={"size": 10, "color": ink},
+        name="Models",
+        hoverinfo="text",
+        hovertext=[
+            (f"{html.escape(n, quote=False)}: {y:.1%}, ε {show_epsilon(x)}") for n, x, y in inputs
+        ],
+    )
     groups: list[list[int]] = []
     for at in range(len(inputs)):
         near = (
-            g for g in groups
-            if abs(frame.across(xs[g[0]]) - frame.across(xs[at])) < 0.04 and abs(frame.up(ys[g[0]]) - frame.up(ys[at])) < 0.055
-        )  # fmt: skip
+            g
+            for g in groups
+            if abs(frame.across(xs[g[0]]) - frame.across(xs[at])) < 0.04
+            and abs(frame.up(ys[g[0]]) - frame.up(ys[at])) < 0.055
+        )
         if group := next(near, None):
             group.append(at)
         else:
@@ -301,13 +320,23 @@ def _axes(plot: go.Figure, frame: _Frame, settings: Settings) -> None:
     gap = "\u2003" * 3
     ticks = [tick for tick in _ROUND if frame.left <= tick <= frame.right]
     plot.update_layout(
-        height=440, showlegend=False, margin={"l": 0, "r": 8, "t": 8, "b": 0}, hovermode="closest",
+        height=440,
+        showlegend=False,
+        margin={"l": 0, "r": 8, "t": 8, "b": 0},
+        hovermode="closest",
         xaxis={
             "type": "log" if frame.log else "linear",
             "range": [frame.x(frame.left), frame.x(frame.right)],
             "title": f"← more private{gap}ε ({basis}){gap}less private →",
             "tickvals": ticks if frame.log and len(ticks) < 14 else None,
-            "tickformat": "~g", "tickfont_size": 14, "ticks": "outside",
+            "tickformat": "~g",
+            "tickfont_size": 14,
+            "ticks": "outside",
         },
-        yaxis={"range": [frame.bottom, frame.top], "title": "Accuracy", "tickformat": ".1~%", "tickfont_size": 14},
-    )  # fmt: skip
+        yaxis={
+            "range": [frame.bottom, frame.top],
+            "title": "Accuracy",
+            "tickformat": ".1~%",
+            "tickfont_size": 14,
+        },
+    )

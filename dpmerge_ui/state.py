@@ -54,7 +54,7 @@ def workspace() -> Workspace:
 
 @lru_cache(maxsize=1)
 def _launch_id(launched: str) -> str:
-    """Changes with the portfolio's files, so that an edited table is read again at the next start."""
+    """Changes with the portfolio's files, so that edits show at the next start."""
     path = Path(launched)
     base, rows, _ = sources.discover(path)
     files = [sources.locate(base, row.cells["file"], path) for row in rows if "file" in row.cells]

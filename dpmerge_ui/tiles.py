@@ -62,7 +62,8 @@ def _accuracy(evaluation: Evaluation, scorer: Scorer, target: float) -> None:
         gain = scores.gain(score, single[1])
         margin = "" if gain.margin is None else f" ± {100 * gain.margin:.1f}"
         _footnote(
-            f"{100 * gain.value:+.1f}{margin} vs {words.plain(single[0].name)} alone ({single[1].value:.1%})"
+            f"{100 * gain.value:+.1f}{margin} vs {words.plain(single[0].name)} alone "
+            f"({single[1].value:.1%})"
         )
 
 

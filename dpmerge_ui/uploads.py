@@ -27,7 +27,8 @@ def model_uploader(space: Workspace) -> None:
         "**Checkpoints**, with a runs table or sidecars",
         accept_multiple_files=True,
         key=_key("models"),
-        help="A `state_dict`, Opacus's `save_checkpoint` file or safetensors. Add `runs.csv` (one row "
+        help="A `state_dict`, Opacus's `save_checkpoint` file or safetensors. Add "
+        "`runs.csv` (one row "
         "a model) or `model.json` beside `model.pt`, or type the metadata below. A zip of it all "
         "works too. Nothing in these files is run as code.",
     )
@@ -41,7 +42,8 @@ def validation_uploader(space: Workspace) -> None:
     file = st.file_uploader(
         "**Validation data**, to measure accuracy",
         key=_key("validation"),
-        help="A table (CSV, Excel) with a `label` column, or `.npz` with `x` and `y`. Give the inputs "
+        help="A table (CSV, Excel) with a `label` column, or `.npz` with `x` and `y`. "
+        "Give the inputs "
         "as the model takes them: the same columns, order and scaling as in training.",
     )
     if file:
@@ -88,7 +90,8 @@ def validation_details(space: Workspace, loaded: Loaded) -> None:
             )  # fmt: skip
         st.checkbox(
             "This data is public",
-            help="No ε here protects the validation data. If it is private, accuracies and the weights "
+            help="No ε here protects the validation data. If it is private, accuracies "
+            "and the weights "
             "that you choose by them reveal something about it, and the record says so.",
             **state.bound(
                 "public",

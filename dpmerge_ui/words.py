@@ -24,7 +24,10 @@ def both(figure: Figure) -> str:
 
 
 def demo_note(source: str) -> str:
-    return f"Demo: {demo.DEMOS[source].title.lower()}, trained on public data (MNIST) with fixed seeds."
+    return (
+        f"Demo: {demo.DEMOS[source].title.lower()}, trained on public data (MNIST) "
+        "with fixed seeds."
+    )
 
 
 def warn(messages: Iterable[str]) -> None:

@@ -8,8 +8,9 @@ from dpmerge_core.release.plan import is_lottery, plan_export
 from dpmerge_core.workspace import weights
 from dpmerge_ui import exporting, state, tiles, words
 
+# Progress bars come and go in a container of their own, so that they move nothing else.
 page = st.container(gap=None)
-with page:
+with page.container(gap=None):
     space = state.workspace()
     loaded = state.load(space)
     words.needs_models(loaded)

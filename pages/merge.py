@@ -10,9 +10,9 @@ from dpmerge_core.workspace.store import OWN
 from dpmerge_ui import merge_controls as controls
 from dpmerge_ui import pareto, state, tiles, words
 
-# Progress bars come and go in here, so that they leave no gaps behind.
+# Progress bars come and go in a container of their own, so that they move nothing else.
 page = st.container(gap=None)
-with page:
+with (status := page.container(gap=None)):
     space = state.workspace()
     loaded = state.load(space)
     words.needs_models(loaded)
@@ -25,7 +25,8 @@ with left.container(gap="xsmall"):
     controls.model_sliders(loaded, settings)
     if settings.method == "lc":
         st.caption(
-            "Certified ε changes with the ticks. Accuracy and the step-wise estimate follow the sliders."
+            "Certified ε changes with the ticks. Accuracy and the step-wise estimate "
+            "follow the sliders."
         )
     else:
         st.caption("Each slider is that model's chance of being picked. Even a tiny chance counts.")
@@ -55,7 +56,7 @@ with right.container(gap="xsmall"):
         if scorer is loaded.scorer:
             st.markdown(f":material/lightbulb: {words.plain(advice)}")
 
-    with st.spinner("Drawing the frontiers…"):
+    with status, st.spinner("Drawing the frontiers…"):
         plot = pareto.figure(evaluation, lc, rs, settings, st.context.theme.type == "dark")
     if plot:
         st.plotly_chart(
@@ -65,7 +66,8 @@ with right.container(gap="xsmall"):
         )
     else:
         st.info(
-            "The plot needs accuracies. Add validation data, or an accuracy column, on the Models page."
+            "The plot needs accuracies. Add validation data, or an accuracy column, on "
+            "the Models page."
         )
 
     with st.container(horizontal=True, vertical_alignment="center"):
@@ -82,7 +84,8 @@ with right.container(gap="xsmall"):
         with st.popover("δ, all-in ε and baselines"):
             st.number_input(
                 "δ (delta)", min_value=1e-30, max_value=0.5, step=1e-6, format="%g",
-                help="The small slack that the guarantee allows. Keep it well below 1 ÷ the dataset's size.",
+                help=("The small slack that the guarantee allows. Keep it well below 1 ÷ the "
+                "dataset's size."),
                 **controls.setting(settings, "delta"),
             )  # fmt: skip
             if evaluation:

@@ -6,12 +6,17 @@ from dpmerge_core import demo
 from dpmerge_core.workspace.store import OWN, Settings
 from dpmerge_ui import model_table, state, uploads, words
 
-space = state.workspace()
+with st.container():
+    space = state.workspace()
 sources = {OWN: "My models", **{name: f"Demo: {d.title.lower()}" for name, d in demo.DEMOS.items()}}
 st.segmented_control(
-    "Portfolio", list(sources), format_func=sources.__getitem__, required=True, label_visibility="collapsed",
+    "Portfolio",
+    list(sources),
+    format_func=sources.__getitem__,
+    required=True,
+    label_visibility="collapsed",
     **state.bound("source", space.state.source, lambda s, new: setattr(s.state, "source", new)),
-)  # fmt: skip
+)
 
 left, right = st.columns(2, gap="medium")
 with left:
@@ -26,7 +31,8 @@ results = st.container(gap="xsmall")
 if space.state.source == OWN:
     st.subheader("How each model was trained", anchor=False)
     st.caption(
-        "An Opacus checkpoint brings its own noise, sampling rate and steps, so those cells can stay "
+        "An Opacus checkpoint brings its own noise, sampling rate and steps, so those "
+        "cells can stay "
         "empty. Type in whatever is missing."
     )
     model_table.editor(space)
@@ -35,7 +41,7 @@ else:
         f"{words.demo_note(space.state.source)} Uploading a file switches to your own models."
     )
 
-with results:
+with results.container(gap="xsmall"):
     loaded = state.load(space)
     words.fail(loaded.problems)
     words.fail([str(loaded.validation_error)] if loaded.validation_error else [])

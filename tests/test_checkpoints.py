@@ -27,13 +27,22 @@ class Settings:
         lambda sd: {f"_module.{k}": v for k, v in sd.items()},
         lambda sd: {f"module._orig_mod._module.{k}": v for k, v in sd.items()},
         lambda sd: {"model": sd, "epoch": 3, "loss": torch.tensor(0.2)},
-        lambda sd: {"my_net": sd, "rng_state": torch.get_rng_state(), "optimizer": {"m": sd["bias"]}},
+        lambda sd: {
+            "my_net": sd,
+            "rng_state": torch.get_rng_state(),
+            "optimizer": {"m": sd["bias"]},
+        },
         lambda sd: {"checkpoint": {"state_dict": sd, "ema": {"bias": sd["bias"] * 2}}},
         lambda sd: {**sd, "epoch": 3, "best": torch.tensor(0.9)},
-        lambda sd: {"state_dict": sd, "epsilon": np.float64(1), "curve": np.arange(3), "own": Settings(),
-                    "args": argparse.Namespace(out=Path("x"), device=torch.device("cpu"))},
+        lambda sd: {
+            "state_dict": sd,
+            "epsilon": np.float64(1),
+            "curve": np.arange(3),
+            "own": Settings(),
+            "args": argparse.Namespace(out=Path("x"), device=torch.device("cpu")),
+        },
     ],
-)  # fmt: skip
+)
 def test_the_weights_are_found_and_keep_their_fingerprint(tmp_path, wrap):
     weights = save(tmp_path / "plain.pt").state_dict()
     torch.save(wrap(weights), tmp_path / "wrapped.pt")

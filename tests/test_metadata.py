@@ -23,7 +23,8 @@ CLEAN = "name,noise_multiplier,sample_rate,steps\nZoë,1.5,0.02,1000\n"
         CLEAN.replace("\n", "\r").encode(),
         CLEAN.replace(",", "\t").encode(),
         "sep=;\nName;Sigma;Q;Steps\nZoë;1,5;0,02;1.000\n;;;\n".encode(),
-        'Our runs\n\n Model Name , Noise Multiplier (σ),sampleRate,T\n\nZoë,"1.5",2%,"1,000"\n'.encode(),
+        "Our runs\n\n Model Name , Noise Multiplier "
+        '(σ),sampleRate,T\n\nZoë,"1.5",2%,"1,000"\n'.encode(),
         "name|σ|q|num-steps\nZoë|1.50|2E-02|1 000\n# end\n".encode(),
     ],
 )

@@ -20,9 +20,12 @@ def test_lc_is_measured_on_the_average_and_rs_is_the_expectation(trio, data):
 
     def scored(shares):
         module = nn.Linear(64, 10)
-        module.load_state_dict({
-            k: sum(w * s[f"_module.{k}"] for w, s in zip(shares, states, strict=True)) for k in ("weight", "bias")
-        })  # fmt: skip
+        module.load_state_dict(
+            {
+                k: sum(w * s[f"_module.{k}"] for w, s in zip(shares, states, strict=True))
+                for k in ("weight", "bias")
+            }
+        )
         return accuracy(module)
 
     expected = sum(w * scored(one_hot) for w, one_hot in zip(weights, np.eye(3), strict=True))

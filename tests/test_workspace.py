@@ -40,9 +40,16 @@ def test_files_find_their_rows_in_either_order(trio, table_first):
 
 @pytest.mark.parametrize(
     "bad",
-    [("x.pt", "not a model"), ("strict.pt", "cut"), ("runs.csv", ""), ("strict.json", "{"), ("a.zip", "PK"),
-     ("validation.csv", "a,label\n1,\n2,1\n"), ("notes.pdf", "%PDF")],
-)  # fmt: skip
+    [
+        ("x.pt", "not a model"),
+        ("strict.pt", "cut"),
+        ("runs.csv", ""),
+        ("strict.json", "{"),
+        ("a.zip", "PK"),
+        ("validation.csv", "a,label\n1,\n2,1\n"),
+        ("notes.pdf", "%PDF"),
+    ],
+)
 def test_a_bad_upload_is_named_and_loses_nothing(space, bad):
     (error,) = upload(space, bad).errors
     assert bad[0] in error

@@ -72,7 +72,8 @@ def export(args: Namespace) -> int:
     print(f"Certified {_figure(release.certified)} at δ = {args.delta:g}")
     if release.drawn:
         print(
-            f"The draw picked {release.drawn}. Taken alone, it has {_figure(release.released_model)}"
+            f"The draw picked {release.drawn}. Taken alone, it has "
+            f"{_figure(release.released_model)}"
         )
     print(f"Ship {args.out / 'public'}. Keep {args.out / 'internal'} to yourselves.")
     _print_list("Warnings", (warning.message for warning in release.warnings))
@@ -99,7 +100,8 @@ def _inputs(args: Namespace) -> tuple[Portfolio, Merge, Validation | None]:
         weights = [float(weight) for weight in args.weights.split(",")]
     except ValueError:
         raise InputError(
-            f"--weights is {quoted(args.weights)}. Give numbers between commas, such as 0.5,0.3,0.2."
+            f"--weights is {quoted(args.weights)}. Give numbers between commas, such "
+            "as 0.5,0.3,0.2."
         ) from None
     merge = Merge(args.method, weights)
     portfolio = sources.load_portfolio(args.portfolio)

@@ -34,7 +34,8 @@ def find_best(scorer: Scorer, lc: Combination, rs: Selection, target: float, bas
         )
         return Advice(
             None,
-            f"Nothing here reaches ε {target:g}.{nearest} Raise the target, or train with more noise.",
+            f"Nothing here reaches ε {target:g}.{nearest} Raise the target, or train "
+            "with more noise.",
         )
     options.sort(key=lambda point: -point.accuracy)
     if single is None:
@@ -45,7 +46,7 @@ def find_best(scorer: Scorer, lc: Combination, rs: Selection, target: float, bas
     model, alone = single
     for point in options:
         gain = scores.gain(score_of(scorer, point.merge), alone)
-        # A lottery risks shipping an over-target model, so its gain must show against the score's own noise.
+        # A lottery risks an over-target model, so its gain must exceed the score's own noise.
         noise = max(alone.margin or 0.0, 0.001) if point.merge.method == "rs" else 0.0
         if gain.value > noise + 1e-12:
             doubt = (
@@ -53,7 +54,8 @@ def find_best(scorer: Scorer, lc: Combination, rs: Selection, target: float, bas
             )
             return Advice(
                 point.merge,
-                f"{_doing(scorer, point.merge)} That gains {100 * gain.value:.1f} points over {model.name} alone{doubt}.",
+                f"{_doing(scorer, point.merge)} That gains {100 * gain.value:.1f} points over "
+                f"{model.name} alone{doubt}.",
             )
     return Advice(
         merging.merge_of(portfolio, "lc", {model: 1.0}),

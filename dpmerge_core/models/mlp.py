@@ -26,7 +26,8 @@ class Network:
 def activation_of(name: str | None) -> Callable[[torch.Tensor], torch.Tensor]:
     if name is None:
         raise Unscorable(
-            "its tensors do not tell the activation. Set the activation column (relu, tanh, gelu, …)."
+            "its tensors do not tell the activation. Set the activation column (relu, "
+            "tanh, gelu, …)."
         )
     return (lambda x: x) if name == "identity" else getattr(functional, name)
 

@@ -41,7 +41,8 @@ class Runner:
             )
             raise InputError(
                 f"{self.data.file.name}: it has {width} inputs a row, but {model.file.name} takes "
-                f"{network.width}.{unused} Give the same columns, in the same order, as in training."
+                f"{network.width}.{unused} Give the same columns, in the same order, "
+                "as in training."
             )
         return network
 

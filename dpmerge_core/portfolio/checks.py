@@ -47,7 +47,8 @@ def check_model(training: Training, checkpoint: Checkpoint | None) -> None:
     elif _guessable(fields["seed"]):
         training.warn(
             "guessable_seed",
-            f"the seed can be guessed. ε holds only against someone who does not guess it. {RESEED}",
+            "the seed can be guessed. ε holds only against someone who does not "
+            f"guess it. {RESEED}",
         )
     else:
         training.assumptions.append("The seed stays secret.")

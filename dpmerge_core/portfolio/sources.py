@@ -31,7 +31,7 @@ class Contents:
 
 
 def load_portfolio(path: str | os.PathLike[str]) -> Portfolio:
-    """Reads a runs table, a folder, a zip or one checkpoint. Raises InputError if a model has no ε."""
+    """Reads a runs table, a folder, a zip or one checkpoint. Every model must have an ε."""
     path = Path(path)
     try:
         base, rows, notices = discover(path)

@@ -129,7 +129,8 @@ def _costliest(training: Training, readings: list[tuple[str, Run, str]]) -> tupl
             "history_conflict",
             f"{chosen[0]} gives {describe(chosen[1].phases)} (ε {show_epsilon(high)}), but "
             f"{cheap} gives {describe(cheap_run.phases)} (ε {show_epsilon(low)}). The costlier is "
-            "used. Check which is right: a job resumed with a new engine forgets its earlier steps.",
+            "used. Check which is right: a job resumed with a new engine forgets its "
+            "earlier steps.",
         )
     return chosen
 

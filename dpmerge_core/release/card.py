@@ -69,8 +69,9 @@ tags:
 
 {guarantee}
 
-Every ε is at δ = {certificate["delta"]:g}, counts all ancestor models, and is rounded up. PLD and RDP
-both give upper bounds, so the smaller counts. Privacy unit: {escape_markdown(certificate["unit"])}.
+Every ε is at δ = {certificate["delta"]:g}, counts all ancestor models, and is rounded up.
+PLD and RDP both give upper bounds, so the smaller counts.
+Privacy unit: {escape_markdown(certificate["unit"])}.
 
 ## What this assumes
 

@@ -113,7 +113,8 @@ def _check_second_opinion(confirmed: Figure, evaluation: Evaluation, target: flo
     limit = target if target is not None and evaluation.certified.within(target) else 1e300
     if not confirmed.within(limit):
         raise Refused(
-            f"Recomputed with dp-accounting, ε is {round_up(confirmed.epsilon or 0, 6):g} where the "
+            "Recomputed with dp-accounting, ε is "
+            f"{round_up(confirmed.epsilon or 0, 6):g} where the "
             f"screen had {show_epsilon(evaluation.certified.epsilon)}. The larger counts, and it "
             "misses the target. Change the weights or the target."
         )

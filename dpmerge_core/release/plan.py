@@ -86,14 +86,16 @@ def plan_export(evaluation: Evaluation, target: float | None, record: Registry) 
         ]
         if risky:
             message = (
-                f"The draw can land on a model over the target of {target:g}: {listing(risky)}. The ε "
+                f"The draw can land on a model over the target of {target:g}: "
+                f"{listing(risky)}. The ε "
                 "of a random pick holds only if you ship whatever is drawn, and never draw again."
             )
             required.append(Notice("over-target-draw", message))
     optional = []
     if assumed := [m.name for m in portfolio.with_ancestors(list(models)) if m.sampling_assumed]:
         message = (
-            f"{listing(assumed)} used Poisson sampling, as Opacus does unless poisson_sampling=False. "
+            f"{listing(assumed)} used Poisson sampling, as Opacus does unless "
+            "poisson_sampling=False. "
             "With shuffled batches, the true ε can be several times larger."
         )
         optional.append(Notice("poisson-sampling", message))
@@ -119,7 +121,8 @@ def _history(evaluation: Evaluation, record: Registry) -> tuple[str | None, tupl
     names = listing(model.name for model in earlier)
     if any(steps.shares_noise(steps.union(m.steps for m in (*earlier, *o))) for o in outcomes):
         message = (
-            f"Earlier exports revealed {names}. This one could reveal a run with the same noise, and "
+            f"Earlier exports revealed {names}. This one could reveal a run with the "
+            "same noise, and "
             "two such models together have no ε. Keep to what was exported, or retrain."
         )
         return message, (*warnings, Notice("earlier_release", message))

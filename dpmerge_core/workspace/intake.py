@@ -171,8 +171,10 @@ class _Intake:
                 self._take_as_validation(path)
             elif path in self.loose:
                 self.report.errors.append(
-                    f"{path.name}: this is not a checkpoint ({', '.join(sources.CHECKPOINTS)}), a runs "
-                    "table or a sidecar, so it was not added. If it is a checkpoint, end its name in .pt."
+                    f"{path.name}: this is not a checkpoint "
+                    f"({', '.join(sources.CHECKPOINTS)}), a runs "
+                    "table or a sidecar, so it was not added. If it is a checkpoint, end "
+                    "its name in .pt."
                 )
             else:
                 unused.append(path)
@@ -190,7 +192,8 @@ class _Intake:
             load_validation(path)
         except InputError:
             raise InputError(
-                f"{path.name}: this is no runs table (CSV or .xlsx, with columns such as name, file and "
+                f"{path.name}: this is no runs table (CSV or .xlsx, with columns such as "
+                "name, file and "
                 "noise_multiplier). If it is validation data, upload it under Validation data."
             ) from None
         self.contents.validation.append(path)
