@@ -51,7 +51,7 @@ def server(command, folder, **env):
 
 @contextmanager
 def visitor(url, **options):
-    """A page in a fresh profile. A request to anything but the app is blocked, and fails the test."""
+    """A page in a fresh profile. A request to anything but the app fails the test."""
     if not (path := chromium.find()):
         pytest.skip("no Chromium: `make test` installs one")
     outside = []

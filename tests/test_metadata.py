@@ -26,6 +26,9 @@ CLEAN = "name,noise_multiplier,sample_rate,steps\nZoë,1.5,0.02,1000\n"
         "Our runs\n\n Model Name , Noise Multiplier "
         '(σ),sampleRate,T\n\nZoë,"1.5",2%,"1,000"\n'.encode(),
         "name|σ|q|num-steps\nZoë|1.50|2E-02|1 000\n# end\n".encode(),
+        f"```csv\n{CLEAN}```\n".encode(),
+        f"{CLEAN}Total,1.5,0.02,1000\n".encode(),
+        CLEAN.replace("\nZoë", "\n,(-),(share),[steps]\n\x1b[31mZoë\x1b[0m").encode(),
     ],
 )
 def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):

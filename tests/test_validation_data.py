@@ -21,6 +21,8 @@ def check(data):
         b"A;B;Label\r\n0,5;-1,25;1\r\n2;1.500,5;0\r\n;;\r\n",
         b'a,b,label\n"0,5","-1,25",1\n2,"1500,5",0\n',
         b"Held-out set, May\n\na, b, LABEL ,\n\n0.5, -1.25, 1,\n2, 1500.5, 0,\n",
+        b"a,b,label\n(kg),(EUR),\n0.5,(1.25),1\n2,1500.5,0\n",
+        b"a,b,label\n0.5,1.25-,1\n2,1500.5,0\n",
         b",target,a,b,site\n0,True,0.5,-1.25,Oslo\n1,False,2,1500.5,K\xf6ln\n",
     ],
 )
@@ -47,6 +49,7 @@ def test_excel_npz_and_a_chosen_label(tmp_path):
         ("a,b,label\n1,2,0\n3,2,1\nx,2,0\n", "example 3, column 'a' holds 'x'"),
         ("a,b,label\n1,2,0\n1,2,\n", "example 2, column 'label' is empty"),
         ("a,b,label\n1,5,2,5,0\n", "more cells than the header"),
+        ("a,b,c,label\n1,2,3,\n", "column 'label' is empty"),
         ("a,b,label\n", "no row under the header"),
         ("", "found no table"),
     ],

@@ -33,6 +33,8 @@ def read_runs_table(path: Path) -> tuple[list[Row], list[Notice]]:
         )
     headings = [_as_text(cell) for cell in lines[at][1]]
     body = [(n, cells) for n, cells in lines[at + 1 :] if not _is_aside(cells, lines[at][1])]
+    if len(body) > 1 and _is_total(body[-1][1], headings):
+        body.pop()
     if not body:
         raise InputError(f"{path.name}: there is no row under the header. Add one for each model.")
     if len(body) > limits.MODELS:
@@ -175,9 +177,19 @@ def _header(lines: Lines) -> tuple[int, int]:
 
 
 def _is_aside(cells: list[Any], header: list[Any]) -> bool:
-    """A repeated header, or a comment on a line of its own."""
-    alone = not any(map(_as_text, cells[1:]))
-    return cells == header or (alone and _as_text(cells[0]).startswith("#"))
+    """A repeated header, a row of units, or a comment or Markdown rule on a line of its own."""
+    first, *rest = map(_as_text, cells)
+    if cells == header or text.is_decoration([first, *rest]):
+        return True
+    return not any(rest) and first.startswith("#")
+
+
+def _is_total(cells: list[Any], headings: list[str]) -> bool:
+    """A spreadsheet's sum line. A model of that name would have a file."""
+    files = (cell for h, cell in zip(headings, cells, strict=False) if column_for(h) == "file")
+    return text.key_of(_as_text(cells[0])) in ("total", "sum") and not any(
+        "." in _as_text(cell) for cell in files
+    )
 
 
 def _as_text(value: Any) -> str:
@@ -185,7 +197,7 @@ def _as_text(value: Any) -> str:
         return str(int(value)) if value.is_integer() and abs(value) < 1e20 else f"{value!r}"
     if isinstance(value, list):
         return json.dumps(value, ensure_ascii=False)
-    return "" if value is None else text.tidy(str(value).encode(errors="replace").decode())
+    return "" if value is None else text.one_line(str(value).encode(errors="replace").decode())
 
 
 def _numeric(heading: str) -> Number | None:

@@ -58,6 +58,18 @@ def tidy(cell: str) -> str:
     return cell[2:-1] if cell.startswith('="') and cell.endswith('"') else cell
 
 
+def one_line(cell: str) -> str:
+    """Text that is safe to print: no line breaks, and no codes that a terminal would obey."""
+    cell = re.sub(r"\x1b\[[0-9;]*m", "", cell)
+    return tidy(re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e]+", " ", cell))
+
+
+def is_decoration(cells: Iterable[str]) -> bool:
+    """A row of units in brackets, or a Markdown fence or rule: it holds no value."""
+    filled = [cell for cell in cells if cell]
+    return all(re.fullmatch(r"[(\[]\D*[)\]]|:?---+:?|```\w*", cell) for cell in filled)
+
+
 def key_of(heading: str) -> str:
     """'Noise Multiplier (σ)', 'noise-multiplier' and 'noiseMultiplier' are one key."""
     heading = unicodedata.normalize("NFKC", heading).casefold()
@@ -81,7 +93,8 @@ def _bare(text: str) -> str:
 
 def parse_number(text: str, mark: str | None = None, *, whole: bool = False) -> float:
     """`mark` is the file's decimal mark where known; `whole` says that the value is a count."""
-    bare = _bare(text)
+    # Accounting formats write a negative number as (1.5) or 1.5-.
+    bare = re.sub(r"^\(([\d.,]+)\)$|^([\d.,]+)-$", r"-\1\2", _bare(text))
     percent = bare.endswith("%")
     bare = bare.removesuffix("%")
     if grouped := _GROUPED.fullmatch(bare):

@@ -41,10 +41,12 @@ def read_validation_table(
             f"{path.name}: it has over {limits.VALIDATION_ROWS:,} rows or "
             f"{limits.VALIDATION_VALUES:,} values, which is the limit. Use a sample."
         )
-    frame = _without_blanks(frame)
+    headings, frame = list(frame.columns), _without_blanks(frame)
     if frame.empty:
         raise InputError(f"{path.name}: there is no row under the header. Add the examples.")
-    label = _label_column(list(frame.columns), label, path)
+    label = _label_column(headings, label, path)
+    if label not in frame:
+        raise InputError(f"{path.name}: column {quoted(label)} is empty. Fill in the labels.")
     texts = [column for _, column in frame.items() if not pd.api.types.is_numeric_dtype(column)]
     mark = text.decimal_mark(v for c in texts for v in c.head(2000) if isinstance(v, str))
     features, others = {}, {}
@@ -169,7 +171,7 @@ def _from_text(path: Path) -> pd.DataFrame:
 
 
 def _without_blanks(frame: pd.DataFrame) -> pd.DataFrame:
-    """Drops empty rows and columns, repeated headers, and a note on a line of its own."""
+    """Drops empty rows and columns, repeated headers, units, and a note on a line of its own."""
     frame = frame.dropna(axis="columns", how="all")
     if frame.empty:
         return frame
@@ -177,6 +179,8 @@ def _without_blanks(frame: pd.DataFrame) -> pd.DataFrame:
     keep = frame.notna().sum(axis="columns") > (1 if frame.shape[1] > 2 else 0)
     if not pd.api.types.is_numeric_dtype(first):
         keep &= first != frame.columns[0]
+    if text.is_decoration(map(str, frame.iloc[0].dropna())):
+        keep.iloc[0] = False
     return frame if keep.all() else frame[keep]
 
 
