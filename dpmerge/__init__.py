@@ -8,6 +8,7 @@ from dpmerge_core.messages import InputError, Refused
 from dpmerge_core.portfolio.sources import load_portfolio
 from dpmerge_core.portfolio.validation import Validation, load_validation
 from dpmerge_core.portfolio.values import Portfolio
+from dpmerge_core.recorder import record
 from dpmerge_core.release.export import Release
 from dpmerge_core.release.verify import Verification, verify
 
@@ -25,5 +26,6 @@ __all__ = [
     "export",
     "load_portfolio",
     "load_validation",
+    "record",
     "verify",
 ]

@@ -43,6 +43,4 @@ def export(
     is not in `acknowledge`.
     """
     evaluation = evaluate(portfolio, merge, delta=delta, validation=validation)
-    return exporting.export(
-        evaluation, Path(out), target=epsilon, validation=validation, acknowledge=acknowledge
-    )
+    return exporting.export(evaluation, Path(out), target=epsilon, acknowledge=acknowledge)

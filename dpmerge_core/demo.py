@@ -3,7 +3,6 @@
 import shutil
 import tempfile
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,7 +12,7 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from dpmerge_core import storage
+from dpmerge_core import progress, storage
 from dpmerge_core.messages import InputError
 from dpmerge_core.portfolio.tables import write_runs_table
 
@@ -53,14 +52,14 @@ DEMOS = {
 }
 
 
-def cached_demo(name: str, progress: Callable[[float], object] = lambda share: None) -> Path:
+def cached_demo(name: str) -> Path:
     """The demo's folder, trained on first use."""
     folder = storage.home() / "demo" / f"{name}-{_RECIPE}"
     folder.parent.mkdir(exist_ok=True)
     with FileLock(folder.parent / "lock"):
         if not (folder / "runs.csv").exists():
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-                _write(DEMOS[name], Path(scratch, "demo"), progress)
+                _write(DEMOS[name], Path(scratch, "demo"))
                 shutil.rmtree(folder, ignore_errors=True)
                 Path(scratch, "demo").rename(folder)
     return folder
@@ -96,12 +95,12 @@ def _images() -> tuple[NDArray[np.float32], NDArray[Any]]:
     return (x - x.mean(axis=1, keepdims=True)).astype(np.float32), labels[order]
 
 
-def _write(demo: Demo, folder: Path, progress: Callable[[float], object]) -> None:
+def _write(demo: Demo, folder: Path) -> None:
     folder.mkdir()
     x, y = _images()
     rows = []
-    for done, (name, (sigma, rate, seed)) in enumerate(demo.runs.items()):
-        progress(done / len(demo.runs))
+    doing = "Training the demo's models with Opacus. This happens once."
+    for name, (sigma, rate, seed) in progress.track(list(demo.runs.items()), doing):
         _train(x[:_TRAINING_SIZE], y[:_TRAINING_SIZE], sigma, rate, seed, folder / f"{name}.pt")
         rows.append({
             "name": name, "file": f"{name}.pt", "noise_multiplier": sigma,

@@ -9,7 +9,8 @@ from dpmerge_core.accounting import figures
 from dpmerge_core.accounting.figures import Figure, json_epsilon
 from dpmerge_core.merge import Merge
 from dpmerge_core.messages import Notice, listing
-from dpmerge_core.models import Unscorable, compatibility, scores
+from dpmerge_core.models import Unscorable, checks, compatibility, scores
+from dpmerge_core.models.breakdown import Part, breakdown
 from dpmerge_core.models.scores import Score
 from dpmerge_core.models.scoring import Scorer, scorer_for
 from dpmerge_core.portfolio.validation import Validation
@@ -28,14 +29,34 @@ class Evaluation:
     delta: float
     certified: Figure
     stepwise: Figure
-    score: Score | None
+    scorer: Scorer
+    score: Score | None  # by the scorer's metric
     accuracy_note: str  # why there is no accuracy, or where it comes from
     warnings: tuple[Notice, ...]
     assumptions: tuple[str, ...]
 
     @property
     def accuracy(self) -> float | None:
-        return None if self.score is None else self.score.value
+        if self.score is None or self.scorer.metric.key == "accuracy":
+            return None if self.score is None else self.score.value
+        parts = self.breakdown("class")
+        rows = sum(part.rows for part in parts)
+        return sum(part.score.value * part.rows for part in parts) / rows if parts else None
+
+    def breakdown(self, by: str) -> list[Part]:
+        """`by` is 'class' or 'group'."""
+        if self.score is None:
+            return []
+        chosen = self.merge.chosen(self.portfolio)
+        return breakdown(self.scorer, *chosen, lottery=self.merge.method == "rs", by=by)
+
+    def _metric_json(self) -> dict[str, Any] | None:
+        if self.score is None:
+            return None
+        metric = self.scorer.metric
+        ends = metric.interval(self.score)
+        interval = ends and sorted(metric.sign * end for end in ends)
+        return {"name": metric.key, "value": metric.sign * self.score.value, "interval": interval}
 
     @property
     def all_in(self) -> Figure:
@@ -64,6 +85,8 @@ class Evaluation:
             **{key: figure.to_json() for key, figure in shown.items()},
             "baselines": {key: json_epsilon(value) for key, value in self.baselines.items()},
             "accuracy": self.accuracy,
+            "metric": self._metric_json(),
+            **{f"by_{by}": [p.to_json() for p in self.breakdown(by)] for by in ("class", "group")},
             "models": [
                 {"name": model.name, "certified": merging.own_figure(model, self.delta).to_json()}
                 for model in self.portfolio.models
@@ -87,15 +110,19 @@ def evaluate(
         compatibility.check_averageable(models)
     certified = merging.certified_figure(portfolio, merge, delta)
     stepwise = merging.stepwise_figure(portfolio, merge, certified, delta)
+    scorer = scorer_for(portfolio, validation)
     try:
-        score = score_of(scorer_for(portfolio, validation), merge)
+        score = score_of(scorer, merge)
         note = "From the runs table, not measured." if score.influence is None else ""
     except Unscorable as reason:
         score, note = None, str(reason)
     involved = portfolio.with_ancestors(list(models))
     warnings = portfolio.notices_about(involved)
     warnings += _delta_warnings(involved, delta)
-    assumptions = _assumptions(portfolio, involved, validation)
+    warnings += checks.about_models(scorer, models)
+    if score and merge.method == "lc":
+        warnings += checks.about_average(scorer, models, score)
+    assumptions = _assumptions(scorer, involved)
     if stepwise.epsilon is not None and stepwise.epsilon != certified.epsilon:
         assumptions.append(
             f"{STEPWISE_CAVEAT} It assumes constant learning rates and one momentum."
@@ -106,6 +133,7 @@ def evaluate(
         delta,
         certified,
         stepwise,
+        scorer,
         score,
         note,
         tuple(warnings),
@@ -142,9 +170,8 @@ def _delta_warnings(models: list[Model], delta: float) -> list[Notice]:
     return [Notice("large_delta", message)]
 
 
-def _assumptions(
-    portfolio: Portfolio, models: list[Model], validation: Validation | None
-) -> list[str]:
+def _assumptions(scorer: Scorer, models: list[Model]) -> list[str]:
+    portfolio, validation = scorer.portfolio, scorer.validation
     unit = f"one {portfolio.unit}" if portfolio.unit else "one record (no unit is stated)"
     found = [
         f"ε protects {unit}, present or left blank. The dataset's size is treated as public.",
@@ -152,7 +179,7 @@ def _assumptions(
     ]
     holders = defaultdict(list)
     for model in models:
-        for assumption in model.assumptions:
+        for assumption in filter(None, [*model.assumptions, scorer.how_run(model)]):
             holders[assumption].append(model.name)
     found += [f"{listing(names)}: {assumption}" for assumption, names in holders.items()]
     found.append(

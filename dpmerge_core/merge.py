@@ -8,7 +8,7 @@ from dpmerge_core import steps
 from dpmerge_core.accounting import figures, stepwise
 from dpmerge_core.accounting.figures import Figure
 from dpmerge_core.messages import InputError, listing, quoted
-from dpmerge_core.models import compatibility
+from dpmerge_core.models import compatibility, lora
 from dpmerge_core.portfolio.values import Model, Portfolio
 
 METHODS = ("rs", "lc")
@@ -91,6 +91,8 @@ def one_shot_terms(models: Sequence[Model], weights: Sequence[float]) -> list[tu
         fields = model.fields
         if fields.get("mechanism") != "gaussian" or "max_grad_norm" not in fields:
             return []
+        if any(map(lora.is_factor, lora.shapes_of(model))):
+            return []
         if model.ancestors or model.run is None or fields.get("microbatch_size", 1) > 1:
             return []
         terms.append((weight * fields["max_grad_norm"], model.run.phases[0].noise_multiplier))
@@ -137,6 +139,8 @@ def _why_no_stepwise(models: Sequence[Model]) -> str:
             return f"{name} used shuffled batches. It needs sampling 'poisson' or 'full'."
         if fields.get("microbatch_size", 1) > 1:
             return f"{name} used microbatches. It needs microbatch_size 1."
+        if any(map(lora.is_factor, lora.shapes_of(model))):
+            return f"{name} has LoRA adapters, whose updates are not a sum of noisy steps."
         if fields.get("optimizer", "sgd") not in ("sgd", "dpsgd"):
             return f"{name} used {quoted(fields['optimizer'])}. It needs optimizer 'sgd'."
         if schedule not in ("constant", "no", "false"):

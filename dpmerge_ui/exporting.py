@@ -16,16 +16,16 @@ from dpmerge_ui.state import Loaded
 
 
 def ingredients(evaluation: Evaluation, loaded: Loaded, target: float) -> None:
-    lottery = is_lottery(evaluation)
+    lottery, metric = is_lottery(evaluation), loaded.scorer.metric
     lines = [
-        f"| {'Outcome | Chance' if lottery else 'Model | Weight'} | Its own ε | Its accuracy |",
+        f"| {'Outcome | Chance' if lottery else 'Model | Weight'} | Its own ε | {metric.title} |",
         "|---|--:|--:|--:|",
     ]
     singles = loaded.scorer.singles()
     for model, weight in zip(*evaluation.merge.chosen(evaluation.portfolio), strict=True):
         own = own_figure(model, evaluation.delta)
         over = " :red[(over the target)]" if lottery and not own.within(target) else ""
-        accuracy = f"{singles[model].value:.1%}" if model in singles else "n/a"
+        accuracy = metric.show(singles[model].value) if model in singles else "n/a"
         lines.append(
             f"| {words.plain(model.name)} | {show_share(weight)} | "
             f"{show_epsilon(own.epsilon)}{over} | {accuracy} |"
@@ -47,7 +47,7 @@ def acknowledgements(plan: Plan) -> list[str] | None:
 
 
 def write(
-    space: Workspace, loaded: Loaded, evaluation: Evaluation, target: float, codes: list[str]
+    space: Workspace, evaluation: Evaluation, target: float, codes: list[str]
 ) -> tuple[Release, Path]:
     folder = space.folder / "export"
     shutil.rmtree(folder, ignore_errors=True)
@@ -55,7 +55,6 @@ def write(
         evaluation,
         folder / "bundle",
         target=target,
-        validation=loaded.validation,
         acknowledge=codes,
     )
     return release, Path(shutil.make_archive(str(folder / "dpmerge-export"), "zip", release.folder))

@@ -51,7 +51,7 @@ def target_and_method(space: Workspace, loaded: Loaded, settings: Settings) -> N
         advice = find_best(loaded.scorer, lc, rs, settings.target, settings.basis)
         if advice.merge:
             models, shares = advice.merge.chosen(loaded.portfolio)
-            settings.method = advice.merge.method
+            settings.method = "rs" if advice.merge.method == "rs" else "lc"
             settings.weights = {m.name: share for m, share in zip(models, shares, strict=True)}
             space.state.settings[space.state.source] = settings
             space.save()
@@ -77,7 +77,7 @@ def _model_slider(model: Model, loaded: Loaded, settings: Settings) -> None:
     share = settings.weights.get(name, 0.0)
     facts = [f"ε {show_epsilon(merging.own_figure(model, settings.delta).epsilon)}"]
     if score := loaded.scorer.singles().get(model):
-        facts.append(f"{score.value:.1%} right")
+        facts.append(loaded.scorer.metric.show(score.value))
     chosen = [m for m in loaded.portfolio.models if settings.weights.get(m.name)]
     if (
         not on

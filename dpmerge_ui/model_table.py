@@ -8,6 +8,7 @@ import streamlit as st
 
 from dpmerge_core.merge import own_figure
 from dpmerge_core.messages import listing, show_epsilon
+from dpmerge_core.models import checks
 from dpmerge_core.portfolio.columns import COLUMNS, Row
 from dpmerge_core.portfolio.training import describe
 from dpmerge_core.portfolio.values import Model
@@ -29,6 +30,11 @@ _USUAL = {
     "parent": "The name of the model that this one was fine-tuned or resumed from.",
     "run_id": "The same for checkpoints of one run.",
 }
+_RESEEDING = """\
+torch.manual_seed(0)  # the same start for every run, so that the models average well
+model = build_model()
+torch.seed()          # then fresh noise and batches, from the operating system
+model, optimizer, loader = PrivacyEngine().make_private(module=model, ...)"""
 
 
 def reset_editor() -> None:
@@ -89,14 +95,14 @@ def editor(space: Workspace) -> None:
 
 
 def summary(loaded: Loaded, delta: float) -> None:
-    lines = ["| Model | ε by PLD | ε by RDP | Accuracy | Training |", "|---|--:|--:|--:|---|"]
-    singles = loaded.scorer.singles()
+    singles, metric = loaded.scorer.singles(), loaded.scorer.metric
+    heading = f"| Model | ε by PLD | ε by RDP | {metric.title} (95% interval) | Training |"
+    lines = [heading, "|---|--:|--:|--:|---|"]
     for model in loaded.portfolio.models:
         figure, score = own_figure(model, delta), singles.get(model)
         accuracy = "n/a"
         if score:
-            margin = "(from the table)" if score.margin is None else f"± {100 * score.margin:.1f}"
-            accuracy = f"{score.value:.1%} :gray[{margin}]"
+            accuracy = f"{metric.show(score.value)} :gray[({metric.show_interval(score)})]"
         cells = [
             f"**{words.plain(model.name)}**",
             show_epsilon(figure.pld),
@@ -131,8 +137,12 @@ def _training(model: Model) -> str:
 
 def warnings(loaded: Loaded) -> None:
     portfolio = loaded.portfolio
-    words.warn(loaded.scorer.why_unscored())
-    words.warn(notice.message for notice in portfolio.notices_about(portfolio.models))
+    notices = portfolio.notices_about(portfolio.models)
+    notices += checks.about_models(loaded.scorer, portfolio.models)
+    words.warn(notice.message for notice in notices)
+    if any(notice.code in ("shared_noise", "guessable_seed") for notice in notices):
+        with st.expander("How to retrain with one start and independent noise"):
+            st.code(_RESEEDING)
 
 
 def assumptions(loaded: Loaded, delta: float) -> None:

@@ -12,6 +12,7 @@ from dpmerge_core.frontier import Point
 from dpmerge_core.frontier.combination import Combination
 from dpmerge_core.frontier.selection import Selection
 from dpmerge_core.messages import listing, show_epsilon
+from dpmerge_core.models.metrics import Metric
 from dpmerge_core.workspace.store import Settings
 
 # Okabe and Ito's blue and orange, shaded to read on each background.
@@ -33,6 +34,7 @@ class _Frame:
     top: float
     log: bool
     target: float
+    metric: Metric
 
     def x(self, epsilon: float) -> float:
         """In the units that Plotly's ranges and annotations take."""
@@ -49,16 +51,21 @@ class _Frame:
         return (accuracy - self.bottom) / (self.top - self.bottom)
 
 
-def _frame(spots: Sequence[tuple[float, float]], target: float) -> _Frame:
+def _frame(spots: Sequence[tuple[float, float]], target: float, metric: Metric) -> _Frame:
     xs, ys = [target, *(x for x, _ in spots)], [y for _, y in spots]
     pad = max(max(ys) - min(ys), 0.01) * 0.18
     log = min(xs) > 0 and max(xs) / min(xs) > 12
     left, right = (min(xs) / 1.7, max(xs) * 1.5) if log else (0.0, max(xs) * 1.15 or 1.0)
-    return _Frame(left, right, min(ys) - pad, max(ys) + pad, log, target)
+    return _Frame(left, right, min(ys) - pad, max(ys) + pad, log, target, metric)
 
 
 def figure(
-    evaluation: Evaluation | None, lc: Combination, rs: Selection, settings: Settings, dark: bool
+    evaluation: Evaluation | None,
+    lc: Combination,
+    rs: Selection,
+    metric: Metric,
+    settings: Settings,
+    dark: bool,
 ) -> go.Figure | None:
     """None where no model has both an ε and an accuracy."""
     inputs = [
@@ -77,7 +84,7 @@ def figure(
     star = _star(evaluation, stepwise)
     spots = [(x, y) for _, x, y in inputs] + ([star[:2]] if star else [])
     spots += [(p.epsilon, p.accuracy) for points in (*curves.values(), dashed) for p in points]
-    frame = _frame(spots, settings.target)
+    frame = _frame(spots, settings.target, metric)
 
     plot = go.Figure()
     _shade(plot, frame, settings.target, colours["ink"])
@@ -113,14 +120,17 @@ def figure(
 
 
 def _star(evaluation: Evaluation | None, stepwise: bool) -> tuple[float, float, str] | None:
-    if evaluation is None or evaluation.accuracy is None or not evaluation.certified.finite:
+    if evaluation is None or evaluation.score is None or not evaluation.certified.finite:
         return None
-    shown = evaluation.certified
-    text = f"Your merge: {evaluation.accuracy:.1%}, certified ε {show_epsilon(shown.epsilon)}"
+    shown, value = evaluation.certified, evaluation.score.value
+    text = (
+        f"Your merge: {evaluation.scorer.metric.show(value)}, certified ε "
+        f"{show_epsilon(shown.epsilon)}"
+    )
     if stepwise and evaluation.stepwise.finite:
         shown = evaluation.stepwise
         text += f", step-wise ε {show_epsilon(shown.epsilon)}"
-    return shown.epsilon or 0.0, evaluation.accuracy, text
+    return shown.epsilon or 0.0, value, text
 
 
 def _label(
@@ -177,7 +187,8 @@ def _curve(
         },
         hoverinfo="text+name",
         hovertext=[
-            f"{p.accuracy:.1%} at ε {show_epsilon(p.epsilon)}" for p in (*points, points[-1])
+            f"{frame.metric.show(p.accuracy)} at ε {show_epsilon(p.epsilon)}"
+            for p in (*points, points[-1])
         ],
         hoverlabel={"namelength": -1},
     )
@@ -196,7 +207,8 @@ def _inputs(
         name="Models",
         hoverinfo="text",
         hovertext=[
-            (f"{html.escape(n, quote=False)}: {y:.1%}, ε {show_epsilon(x)}") for n, x, y in inputs
+            (f"{html.escape(n, quote=False)}: {frame.metric.show(y)}, ε {show_epsilon(x)}")
+            for n, x, y in inputs
         ],
     )
     groups: list[list[int]] = []
@@ -319,6 +331,10 @@ def _axes(plot: go.Figure, frame: _Frame, settings: Settings) -> None:
     )
     gap = "\u2003" * 3
     ticks = [tick for tick in _ROUND if frame.left <= tick <= frame.right]
+    step = next((s for s in _ROUND if s >= (frame.top - frame.bottom) / 8), _ROUND[-1])
+    heights = [
+        at * step for at in range(math.ceil(frame.bottom / step), math.ceil(frame.top / step))
+    ][:20]
     plot.update_layout(
         height=440,
         showlegend=False,
@@ -335,8 +351,11 @@ def _axes(plot: go.Figure, frame: _Frame, settings: Settings) -> None:
         },
         yaxis={
             "range": [frame.bottom, frame.top],
-            "title": "Accuracy",
-            "tickformat": ".1~%",
+            "title": frame.metric.title + " (lower is better)" * (frame.metric.sign < 0),
+            "tickvals": heights,
+            "ticktext": [
+                f"{100 * y:g}%" if frame.metric.percent else f"{abs(y):g}" for y in heights
+            ],
             "tickfont_size": 14,
         },
     )

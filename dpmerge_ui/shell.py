@@ -6,7 +6,9 @@ import streamlit as st
 from starlette.datastructures import MutableHeaders
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from streamlit.delta_generator import DeltaGenerator
 
+from dpmerge_core import progress
 from dpmerge_core.messages import InputError, Refused
 from dpmerge_core.release.card import escape_markdown
 from dpmerge_core.workspace.store import is_token, new_token
@@ -22,13 +24,24 @@ def run(pages: Path) -> None:
             st.Page(pages / "models.py", title="Models"),
             st.Page(pages / "merge.py", title="Merge", default=True),
             st.Page(pages / "export.py", title="Export"),
+            st.Page(pages / "workspace.py", title="Workspace"),
         ],
         position="top",
     )
+    bar: list[DeltaGenerator] = []
+
+    def show(share: float, text: str) -> None:
+        # At the foot of the window, where it moves nothing else as it comes and goes.
+        bar[:] = bar or [st.bottom.empty()]
+        bar[0].progress(share, escape_markdown(text))
+
     try:
-        page.run()
+        with progress.reported_to(show):
+            page.run()
     except (InputError, Refused) as error:
         st.error(escape_markdown(str(error)))
+    for slot in bar:
+        slot.empty()
 
 
 def show_error(error: Exception) -> bool:

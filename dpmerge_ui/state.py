@@ -1,9 +1,9 @@
 """The state that the pages share: the user's workspace, and what is computed from it."""
 
 import hashlib
+import json
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -15,11 +15,13 @@ from dpmerge_core import demo, storage
 from dpmerge_core.frontier.combination import Combination
 from dpmerge_core.frontier.selection import Selection
 from dpmerge_core.messages import InputError
+from dpmerge_core.models import checks, compatibility, scoring
 from dpmerge_core.models.scoring import Scorer, scorer_for
 from dpmerge_core.portfolio import sources
+from dpmerge_core.portfolio.factories import factory_from
 from dpmerge_core.portfolio.validation import Validation, load_validation
 from dpmerge_core.portfolio.values import Portfolio
-from dpmerge_core.workspace import intake, store
+from dpmerge_core.workspace import intake, packing, store
 from dpmerge_core.workspace.store import OWN, Workspace
 from dpmerge_ui.shell import COOKIE
 
@@ -32,6 +34,8 @@ class Loaded:
     problems: tuple[str, ...] = ()
     validation: Validation | None = None
     validation_error: InputError | None = None
+    # The data as it was read, even where it fits no model.
+    data: Validation | None = None
 
     @property
     def scorer(self) -> Scorer:
@@ -56,92 +60,96 @@ def workspace() -> Workspace:
 def _launch_id(launched: str) -> str:
     """Changes with the portfolio's files, so that edits show at the next start."""
     path = Path(launched)
-    base, rows, _ = sources.discover(path)
-    files = [sources.locate(base, row.cells["file"], path) for row in rows if "file" in row.cells]
-    files += [sources.validation_in(base), *(f.with_suffix(".json") for f in files if f)]
-    watched = [path] if path.suffix.lower() == ".zip" else [f for f in files if f and f.exists()]
-    return hashlib.sha256(
-        repr((launched, rows, [storage.stamp(f) for f in watched])).encode()
-    ).hexdigest()[:12]
-
-
-@contextmanager
-def progress(text: str) -> Iterator[Callable[[float], object]]:
-    """A progress bar that appears only if the work reports, and then goes."""
-    slot = st.empty()
-    try:
-        yield lambda share: slot.progress(share, text)
-    finally:
-        slot.empty()
+    described: object = None
+    watched = [path]
+    if path.suffix.lower() not in (".zip", packing.SUFFIX):
+        base, rows, _ = sources.discover(path)
+        files = [sources.locate(base, r.cells["file"], path) for r in rows if "file" in r.cells]
+        files += [sources.validation_in(base), *(f.with_suffix(".json") for f in files if f)]
+        described, watched = rows, [file for file in files if file and file.exists()]
+    stamps = [storage.stamp(file) for file in watched]
+    return hashlib.sha256(repr((launched, described, stamps)).encode()).hexdigest()[:12]
 
 
 def load(space: Workspace) -> Loaded:
-    state = space.state
-    if state.source != OWN:
-        with progress("Training the demo's four models with Opacus. This happens once.") as report:
-            folder = demo.cached_demo(state.source, report)
-        with st.spinner("Opening the demo…"):
-            return _demo(folder)
-    stamps = [
-        (p.name, storage.stamp(p)) for p in sorted(space.files.rglob("*")) if p.name != "runs.csv"
-    ]
-    with st.spinner("Reading your files…"):
-        loaded = _own(repr((space.folder, state.rows, state.notices, stamps)), space)
-        if state.validation_file is None:
-            return loaded
-        stamp = storage.stamp(space.validation_folder / state.validation_file)
-        key = repr((space.folder, stamp, state.validation_label, state.validation_public))
-        return _with_validation(loaded, _validation(key, space))
+    state, chosen = space.state, space.state.scoring
+    with st.spinner("Reading the models and the data…"):
+        if state.source != OWN:
+            folder = demo.cached_demo(state.source)
+            loaded, file, label, public = _demo(folder), folder / "validation.csv", None, True
+        else:
+            files = (p for p in sorted(space.files.rglob("*")) if p.name != "runs.csv")
+            stamps = [(path.name, storage.stamp(path)) for path in files if path.is_file()]
+            loaded = _own(space.folder.name, repr((state.rows, state.notices, stamps)))
+            if state.validation_file is None:
+                return loaded
+            file = space.validation_folder / state.validation_file
+            label, public = state.validation_label, state.validation_public
+        data = _validation(file, storage.stamp(file), label)
+        if isinstance(data, InputError):
+            return replace(loaded, validation_error=data)
+        return _scored(loaded, data, public, chosen.metric, chosen.group)
 
 
-@st.cache_resource(max_entries=len(demo.DEMOS), show_spinner=False)
+@lru_cache(maxsize=len(demo.DEMOS))
 def _demo(folder: Path) -> Loaded:
-    return Loaded(
-        sources.load_portfolio(folder), (), load_validation(folder / "validation.csv", public=True)
-    )
+    return Loaded(sources.load_portfolio(folder))
 
 
-@st.cache_resource(max_entries=8, show_spinner=False)
-def _own(key: str, _space: Workspace) -> Loaded:
+@lru_cache(maxsize=8)
+def _own(name: str, version: str) -> Loaded:
     try:
-        draft = _space.draft()
+        draft = Workspace(name).draft()
     except InputError as error:
         return Loaded(Portfolio(()), (str(error),))
-    return Loaded(draft.portfolio, tuple(dict.fromkeys(draft.problems.values())))
+    factories = tuple(map(factory_from, json.loads(os.environ.get("DPMERGE_MODELS", "[]"))))
+    portfolio = replace(draft.portfolio, factories=factories)
+    return Loaded(portfolio, tuple(dict.fromkeys(draft.problems.values())))
 
 
-@st.cache_resource(max_entries=4, show_spinner=False)
-def _validation(key: str, _space: Workspace) -> Validation | InputError | None:
+@lru_cache(maxsize=4)
+def _validation(file: Path, stamp: object, label: str | None) -> Validation | InputError:
     try:
-        return _space.validation()
+        return load_validation(file, label=label)
     except InputError as error:
-        return error
+        return error.with_traceback(None)
 
 
-def _with_validation(loaded: Loaded, data: Validation | InputError | None) -> Loaded:
-    if isinstance(data, InputError):
-        return replace(loaded, validation_error=data)
+@lru_cache(maxsize=8)
+def _scored(
+    loaded: Loaded, read: Validation, public: bool, metric: str | None, group: str | None
+) -> Loaded:
+    try:
+        data = read.chosen(public=public, metric=None, group=group)
+    except InputError:
+        data = read.chosen(public=public, metric=None, group=None)
+    if metric in [one.key for one in scorer_for(loaded.portfolio, data).metrics]:
+        data = data.chosen(public=public, metric=metric, group=data.group)
     scorer = scorer_for(loaded.portfolio, data)
     misfits = scorer.misfits()
-    fits_none = misfits and not any(s.influence is not None for s in scorer.singles().values())
     return replace(
         loaded,
-        validation=None if fits_none else data,
+        validation=None if misfits and not scorer.measured() else data,
         validation_error=misfits[0] if misfits else None,
+        data=data,
     )
 
 
 @lru_cache(maxsize=8)
-def _frontier_slot(scorer: Scorer, delta: float) -> dict[str, Any]:
-    return {}
-
-
 def frontiers(scorer: Scorer, delta: float) -> tuple[Combination, Selection]:
-    slot = _frontier_slot(scorer, delta)
-    if not slot:
-        with progress("Measuring averages for the frontier…") as report:
-            slot.update(lc=Combination(scorer, delta, report), rs=Selection(scorer, delta))
-    return slot["lc"], slot["rs"]
+    return Combination(scorer, delta), Selection(scorer, delta)
+
+
+def forget() -> None:
+    """Drops the copies in memory of what is in workspaces. Other users' are read again."""
+    from dpmerge_core.portfolio import checkpoint
+
+    for cache in (_own, _validation, _scored, frontiers):
+        cache.cache_clear()
+    for module in (scoring, checks, compatibility, checkpoint):
+        module.forget()
+    for key in st.session_state.keys() - {"workspace_name"}:
+        del st.session_state[key]
 
 
 def bound(key: str, value: object, on_change: Callable[[Workspace, Any], object]) -> dict[str, Any]:

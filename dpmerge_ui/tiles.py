@@ -43,12 +43,12 @@ def _certified(evaluation: Evaluation, target: float) -> None:
 
 
 def _accuracy(evaluation: Evaluation, scorer: Scorer, target: float) -> None:
-    score = evaluation.score
+    score, metric = evaluation.score, scorer.metric
     st.metric(
-        "Expected accuracy" if is_lottery(evaluation) else "Accuracy",
-        "n/a" if score is None else f"{score.value:.1%}",
-        help="The share of validation examples that the merged model gets right. The gain is in "
-        "percentage points over the best single model within the target, with its 95% interval. "
+        f"{metric.title}, expected" if is_lottery(evaluation) else metric.title,
+        "n/a" if score is None else metric.show(score.value),
+        help=f"{metric.meaning} The gain is over the best single model within the target, with its "
+        "95% interval. "
         "Weights that were chosen on this data score a little higher on it than on new data.",
     )
     single = best_single(scorer, target, evaluation.delta)
@@ -60,10 +60,9 @@ def _accuracy(evaluation: Evaluation, scorer: Scorer, target: float) -> None:
         _footnote("The best single model within the target.")
     else:
         gain = scores.gain(score, single[1])
-        margin = "" if gain.margin is None else f" ± {100 * gain.margin:.1f}"
         _footnote(
-            f"{100 * gain.value:+.1f}{margin} vs {words.plain(single[0].name)} alone "
-            f"({single[1].value:.1%})"
+            f"{metric.show_gain(gain)} vs {words.plain(single[0].name)} alone "
+            f"({metric.show(single[1].value)})"
         )
 
 

@@ -23,15 +23,17 @@ def _finish(report: intake.Report) -> None:
 
 
 def model_uploader(space: Workspace) -> None:
+    folder = st.session_state.get("whole_folder", False)
     files = st.file_uploader(
         "**Checkpoints**, with a runs table or sidecars",
-        accept_multiple_files=True,
-        key=_key("models"),
+        accept_multiple_files="directory" if folder else True,
+        key=_key(f"models:{folder}"),
         help="A `state_dict`, Opacus's `save_checkpoint` file or safetensors. Add "
         "`runs.csv` (one row "
         "a model) or `model.json` beside `model.pt`, or type the metadata below. A zip of it all "
         "works too. Nothing in these files is run as code.",
     )
+    st.toggle("Choose a whole folder", key="whole_folder")
     if files:
         with st.spinner("Checking the files…"):
             report = intake.add_files(space, [(file.name, file) for file in files])
@@ -42,9 +44,9 @@ def validation_uploader(space: Workspace) -> None:
     file = st.file_uploader(
         "**Validation data**, to measure accuracy",
         key=_key("validation"),
-        help="A table (CSV, Excel) with a `label` column, or `.npz` with `x` and `y`. "
-        "Give the inputs "
-        "as the model takes them: the same columns, order and scaling as in training.",
+        help="A table (CSV, Excel, Parquet) with a `label` column, `.npz` or `.pt` with `x` and "
+        "`y`, or a zip with a folder of images for each class. Give a table's inputs as the model "
+        "takes them: the same columns and order as in training.",
     )
     if file:
         try:
@@ -67,17 +69,14 @@ def last_report() -> None:
 
 
 def validation_details(space: Workspace, loaded: Loaded) -> None:
-    data, error = loaded.validation, loaded.validation_error
+    data, error = loaded.data, loaded.validation_error
     if space.state.source != OWN or space.state.validation_file is None:
         return
     columns = error.columns if isinstance(error, NoLabelColumn) else []
     if data:
         unused = f" Not inputs: {listing(data.others)}." if data.others else ""
-        st.caption(
-            words.plain(
-                f"{data.file.name}: {len(data.x):,} examples of {data.x[0].size:,} inputs.{unused}"
-            )
-        )
+        what = "images" if data.images else f"examples of {data.x[0].size:,} inputs"
+        st.caption(words.plain(f"{data.file.name}: {len(data.x):,} {what}.{unused}"))
         columns = [data.label_column, *data.others, *data.features] if data.label_column else []
     elif space.state.validation_label and not columns:
         columns = [space.state.validation_label]

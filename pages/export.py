@@ -53,7 +53,7 @@ with left:
             with st.spinner("Recomputing ε with dp-accounting, and writing the files…"):
                 st.session_state["export"] = (
                     request,
-                    *exporting.write(space, loaded, evaluation, settings.target, codes or []),
+                    *exporting.write(space, evaluation, settings.target, codes or []),
                 )
             st.rerun()
 

@@ -8,7 +8,7 @@ from dpmerge_core.messages import InputError
 from dpmerge_core.workspace import weights
 from dpmerge_core.workspace.store import OWN
 from dpmerge_ui import merge_controls as controls
-from dpmerge_ui import pareto, state, tiles, words
+from dpmerge_ui import pareto, state, subgroups, tiles, words
 
 # Progress bars come and go in a container of their own, so that they move nothing else.
 page = st.container(gap=None)
@@ -57,7 +57,9 @@ with right.container(gap="xsmall"):
             st.markdown(f":material/lightbulb: {words.plain(advice)}")
 
     with status, st.spinner("Drawing the frontiers…"):
-        plot = pareto.figure(evaluation, lc, rs, settings, st.context.theme.type == "dark")
+        plot = pareto.figure(
+            evaluation, lc, rs, loaded.scorer.metric, settings, st.context.theme.type == "dark"
+        )
     if plot:
         st.plotly_chart(
             plot,
@@ -93,6 +95,11 @@ with right.container(gap="xsmall"):
         if evaluation:
             with st.popover("What this assumes"):
                 words.bullets(evaluation.assumptions)
+        if evaluation and loaded.scorer.measured():
+            with st.popover("Metric and subgroups"):
+                with st.container(horizontal=True):
+                    subgroups.choices(loaded)
+                subgroups.of_merge(evaluation, loaded, settings.target)
         if warnings:
             st.badge(
                 f"{len(warnings)} warning{'s' * (len(warnings) > 1)} below",

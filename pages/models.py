@@ -4,7 +4,7 @@ import streamlit as st
 
 from dpmerge_core import demo
 from dpmerge_core.workspace.store import OWN, Settings
-from dpmerge_ui import model_table, state, uploads, words
+from dpmerge_ui import model_table, running, state, subgroups, uploads, words
 
 with st.container():
     space = state.workspace()
@@ -51,11 +51,18 @@ with right:
 if loaded.portfolio.models:
     delta = space.state.settings.get(space.state.source, Settings).delta
     with results:
-        st.subheader("Each model on its own", anchor=False)
+        with st.container(horizontal=True, vertical_alignment="bottom"):
+            st.subheader("Each model on its own", anchor=False)
+            subgroups.choices(loaded)
         model_table.summary(loaded, delta)
+        running.questions(space, loaded)
         model_table.warnings(loaded)
         with st.expander("What was assumed", expanded=len(loaded.portfolio.models) <= 4):
             model_table.assumptions(loaded, delta)
+        if loaded.scorer.measured():
+            grouped = bool(loaded.validation and loaded.validation.group)
+            with st.expander("By subgroup and by class", expanded=grouped):
+                subgroups.of_models(loaded)
         if st.button(
             "Merge these models",
             type="primary",

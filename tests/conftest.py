@@ -1,4 +1,8 @@
+import socket
+import warnings
+
 import pytest
+import torch
 from helpers import digits, train, write_table, write_validation
 from hypothesis import HealthCheck, settings
 
@@ -41,6 +45,40 @@ def demo_cache(tmp_path_factory):
         for name in demo.DEMOS:
             demo.cached_demo(name)
     return path / "demo"
+
+
+@pytest.fixture(scope="session")
+def vision():
+    """torchvision, which timm and transformers import too."""
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            import torchvision
+        except RuntimeError:
+            # A CUDA build beside a CPU torch lacks its compiled operators. No test calls them.
+            for name in ("nms", "qnms"):
+                torch.library.define(
+                    f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor"
+                )
+            import torchvision
+    return torchvision
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch, vision):
+    """Gives the folder of a model in an empty Hugging Face cache. A connection fails the test."""
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(socket.socket, "connect", lambda *args: pytest.fail("it went online"))
+
+    def snapshot(name):
+        folder = tmp_path / "hub" / f"models--{name.replace('/', '--')}"
+        (folder / "refs").mkdir(parents=True)
+        (folder / "refs" / "main").write_text("0" * 40)
+        (folder / "snapshots" / ("0" * 40)).mkdir(parents=True)
+        return folder / "snapshots" / ("0" * 40)
+
+    return snapshot
 
 
 @pytest.fixture

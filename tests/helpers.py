@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import dpmerge
+from dpmerge_core.models.scoring import scorer_for
 from dpmerge_core.steps import Phase, Run
 
 DELTA = 1e-5
@@ -76,6 +77,25 @@ def accuracy(module, x=None, y=None):
     x, y = digits()[2:] if x is None else (x, y)
     with torch.no_grad():
         return (module.eval()(x).argmax(1) == y).double().mean().item()
+
+
+def outputs(models, data, weights=None):
+    """What dpmerge computes for the average, before any score."""
+    chosen = dpmerge.Merge("lc", weights or [1] * len(models.models)).chosen(models)
+    return torch.from_numpy(scorer_for(models, data).predictions(*chosen).outputs)
+
+
+def assert_runs_as(module, models, data, x, weights=None):
+    with torch.no_grad():
+        expected = module.eval()(x)
+    expected = getattr(expected, "logits", expected)
+    torch.testing.assert_close(outputs(models, data, weights), expected, rtol=1e-3, atol=1e-4)
+
+
+def arrays(folder, x, y=None, **options):
+    y = np.arange(len(x)) % 2 if y is None else y
+    np.savez(folder / "validation.npz", x=np.asarray(x), y=np.asarray(y))
+    return dpmerge.load_validation(folder / "validation.npz", **options)
 
 
 def save(path, module=None, seed=0):

@@ -145,3 +145,30 @@ def test_typed_metadata_and_users_text(url, trio):
         expect(page.get_by_role("cell", name="1.97", exact=True)).to_be_visible()
         go(page, "Merge")
         expect(page.locator(".annotation-text", has_text=name)).to_be_visible()
+
+
+def test_a_workspace_is_private_and_can_be_saved_deleted_and_opened(url, trio, tmp_path):
+    with visitor(url) as page:
+        with_own_models(page, trio)
+        stranger = page.context.browser.new_context().new_page()
+        stranger.goto(f"{url}/models")
+        stranger.get_by_text("My models").click()
+        expect(stranger.get_by_text("How each model was trained")).to_be_visible()
+        settle(stranger)
+        expect(stranger.get_by_text("strict")).to_have_count(0)
+        go(page, "Workspace")
+        with page.expect_download() as event:
+            page.get_by_role("button", name="Save the workspace").click()
+        event.value.save_as(tmp_path / "saved.dpmerge")
+        page.get_by_role("button", name="Delete my uploads").click()
+        page.get_by_role("button", name="Yes, delete them").click()
+        expect(page.get_by_text("are deleted")).to_be_visible()
+        go(page, "Merge")
+        expect(page.get_by_text("public data")).to_be_visible()
+        go(page, "Workspace")
+        upload(page, tmp_path / "saved.dpmerge")
+        page.get_by_role("button", name="Open it").click()
+        expect(page.get_by_text("The workspace is open")).to_be_visible()
+        go(page, "Models")
+        expect(page.get_by_text("397 examples of 64 inputs")).to_be_visible()
+        expect(page.get_by_role("cell", name="strict").first).to_be_visible()

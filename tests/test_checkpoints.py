@@ -1,7 +1,9 @@
 import argparse
 import math
 import os
+import sys
 from pathlib import Path
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from helpers import account, codes, portfolio, row, save, train
 from safetensors.torch import save_file
 from torch import nn
 
-from dpmerge import InputError
+from dpmerge import InputError, Merge, export
 from dpmerge_core.portfolio.checkpoint import read_checkpoint
 from dpmerge_core.portfolio.tensors import load_tensors
 from dpmerge_core.steps import Phase
@@ -18,6 +20,10 @@ from dpmerge_core.steps import Phase
 
 class Settings:
     """A class of the user's own script."""
+
+
+def constant(epoch):
+    return 1.0
 
 
 @pytest.mark.parametrize(
@@ -33,6 +39,15 @@ class Settings:
             "optimizer": {"m": sd["bias"]},
         },
         lambda sd: {"checkpoint": {"state_dict": sd, "ema": {"bias": sd["bias"] * 2}}},
+        lambda sd: {
+            "classifier": sd,
+            "example_batch": {"x": torch.ones(4, 64), "y": torch.ones(4)},
+        },
+        lambda sd: {
+            **sd,
+            "generator_state": torch.get_rng_state(),
+            "noise_seed": torch.tensor([7]),
+        },
         lambda sd: {**sd, "epoch": 3, "best": torch.tensor(0.9)},
         lambda sd: {
             "state_dict": sd,
@@ -120,3 +135,107 @@ def test_batchnorm_statistics_void_epsilon_unless_frozen(tmp_path):
     assert account(
         portfolio(tmp_path, row("a", file="a.pt", frozen_batchnorm="yes"))
     ).certified.finite
+
+
+def test_batchnorm_statistics_that_moved_were_not_frozen(tmp_path):
+    module = save(tmp_path / "base.pt", lambda: nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+    module(torch.randn(8, 4))
+    torch.save(module.state_dict(), tmp_path / "a.pt")
+    base = {"name": "base", "file": "base.pt", "public_only": "yes"}
+    tuned = row("a", file="a.pt", frozen_batchnorm="yes")
+    child = account(portfolio(tmp_path, base, {**tuned, "parent": "base"}), "lc", [0, 1])
+    stranger = account(portfolio(tmp_path, base, tuned), "lc", [0, 1])
+    assert child.certified.epsilon == math.inf
+    assert stranger.certified.finite and "batchnorm" in codes(stranger)
+
+
+def test_a_file_from_a_gpu(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:0")
+        weights = save(tmp_path / "a.pt").state_dict()
+    assert b"cuda:0" in (tmp_path / "a.pt").read_bytes()
+    torch.testing.assert_close(load_tensors(tmp_path / "a.pt"), dict(weights))
+
+
+def test_a_lightning_checkpoint(tmp_path, monkeypatch):
+    library = ModuleType("lightning_data")
+    library.AttributeDict = type("AttributeDict", (dict,), {"__module__": "lightning_data"})
+    monkeypatch.setitem(sys.modules, "lightning_data", library)
+    module = nn.ModuleDict(
+        {"model": nn.Linear(4, 2), "criterion": nn.CrossEntropyLoss(torch.ones(2))}
+    )
+    contents = {
+        "epoch": 2,
+        "state_dict": module.state_dict(),
+        "optimizer_states": [torch.optim.SGD(module.parameters(), lr=0.3).state_dict()],
+        "lr_schedulers": [],
+        "callbacks": {"ModelCheckpoint": {"best_model_score": torch.tensor(0.4)}},
+        "hyper_parameters": library.AttributeDict(max_grad_norm=2.0),
+    }
+    torch.save(contents, tmp_path / "last.ckpt")
+    models = portfolio(tmp_path, row("a", file="last.ckpt"))
+    fields = models.models[0].fields
+    assert list(models.models[0].checkpoint.tensors) == list(module.state_dict())
+    assert (fields["learning_rate"], fields["max_grad_norm"]) == (0.3, 2.0)
+    assert codes(account(models)) == {"unnoised_tensor"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_tied_weights_integer_buffers_and_dtypes_survive_an_export(tmp_path, dtype):
+    def tied():
+        module = nn.Sequential(nn.Embedding(6, 4), nn.Linear(4, 6, bias=False))
+        module[1].weight = module[0].weight
+        module.register_buffer("positions", torch.arange(2**24, 2**24 + 3))
+        return module.to(dtype)
+
+    a, b = (save(tmp_path / f"{seed}.pt", tied, seed)[0].weight.float() for seed in (0, 1))
+    models = portfolio(tmp_path, row("a", file="0.pt"), row("b", file="1.pt"))
+    export(models, Merge("lc", [3, 1]), tmp_path / "out")
+    merged, module = load_tensors(tmp_path / "out/public/model.safetensors"), tied()
+    module.load_state_dict(merged, strict=True)
+    torch.testing.assert_close(merged["1.weight"], (0.75 * a + 0.25 * b).to(dtype))
+    torch.testing.assert_close(merged["positions"], tied().positions, rtol=0, atol=0)
+
+
+def test_noise_and_learning_rate_schedules(tmp_path):
+    from opacus.schedulers import LambdaNoise
+
+    def quieter(epoch, engine, private, stepper, loader):
+        torch.optim.lr_scheduler.StepLR(stepper, 1)
+        extras["noise_scheduler"] = LambdaNoise(stepper, noise_lambda=constant).state_dict()
+        stepper.noise_multiplier = 1.0
+
+    extras = {"note": "mine"}
+    train(tmp_path / "a.pt", epochs=2, each_epoch=quieter, extras=extras)
+    (model,) = portfolio(tmp_path, {"file": "a.pt"}).models
+    assert model.run.phases == (Phase(2.0, 0.1, 10), Phase(1.0, 0.1, 10))
+    assert model.fields["lr_schedule"] == "varies"
+
+
+@pytest.mark.parametrize(
+    "extras",
+    [
+        {"sampling": "shuffle"},
+        {"config": {"privacy": {"poisson_sampling": False}}},
+        {"poisson_sampling": True, "dp_config": {"poisson_sampling": False}},
+        {"args": SimpleNamespace(poisson_sampling=False)},
+    ],
+)
+def test_saved_arguments_that_raise_epsilon_count_at_any_depth(tmp_path, extras):
+    torch.save({"state_dict": nn.Linear(2, 2).state_dict(), **extras}, tmp_path / "a.pt")
+    assert portfolio(tmp_path, row("a", file="a.pt")).models[0].run.shuffled
+
+
+@pytest.mark.parametrize(
+    ("extras", "code"),
+    [
+        ({"cfg": {"train": {"seed": 0}}}, "guessable_seed"),
+        ({"args": argparse.Namespace(resume="old.pt")}, "unnamed_parent"),
+        ({"epoch": 40}, "history_conflict"),
+        ({"num_microbatches": 4, "batch_size": 64}, "microbatches"),
+        ({"epoch": 20, "resume": "", "num_microbatches": 64, "batch_size": 64}, None),
+    ],
+)
+def test_saved_arguments_that_cast_doubt_are_reported(tmp_path, extras, code):
+    torch.save({"state_dict": nn.Linear(2, 2).state_dict(), **extras}, tmp_path / "a.pt")
+    assert codes(account(portfolio(tmp_path, row("a", file="a.pt")))) == {code} - {None}

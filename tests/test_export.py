@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import shutil
 import sqlite3
@@ -209,3 +210,16 @@ def test_verify_catches_other_weights(tmp_path, trio, models):
     dpmerge.export(models, Merge("lc", [1, 0, 0]), tmp_path)
     shutil.copy(trio / "loose.pt", tmp_path / "public/model.pt")
     assert "model.pt is not the file" in dpmerge.verify(tmp_path / "public").problems[0]
+
+
+def test_verify_holds_the_cards_figures_to_the_certificate(tmp_path, trio):
+    dpmerge.export(dpmerge.load_portfolio(trio), dpmerge.Merge("lc", [1, 1, 0]), tmp_path)
+    card = tmp_path / "public" / "README.md"
+    card.write_text(card.read_text(encoding="utf-8") + "\nOur own notes.", encoding="utf-8")
+    assert dpmerge.verify(tmp_path).ok
+    card.write_text(
+        re.sub(r"ε = [\d.]+", "ε = 0.1", card.read_text(encoding="utf-8")), encoding="utf-8"
+    )
+    assert dpmerge.verify(tmp_path).problems == (
+        "README.md states ε = 0.1, which the certificate does not.",
+    )

@@ -200,3 +200,66 @@ def test_a_missing_stepwise_figure_names_its_cause(tmp_path, change, words):
     assert result.certified.finite
     assert result.stepwise.epsilon is None
     assert words in result.stepwise.note
+
+
+def test_a_merged_excel_cell_holds_for_all_its_rows(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["name", "sigma", "q", "steps", "sampling"])
+    for name in "abc":
+        book.active.append([name, 0.9, 0.02, 1000, "shuffle" if name == "a" else None])
+    book.active.merge_cells("E2:E3")
+    book.save(tmp_path / "runs.xlsx")
+    assert [m.run.shuffled for m in load_portfolio(tmp_path).models] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "name,sigma,q,steps (thousands)\na,1,0.02,5\n",
+        "name,sigma,q,steps\n,,,(x1000)\na,1,0.02,5\n",
+    ],
+)
+def test_a_unit_that_scales_a_column_is_refused(tmp_path, content):
+    (tmp_path / "runs.csv").write_text(content)
+    with pytest.raises(InputError, match=r"runs.csv.*steps"):
+        load_portfolio(tmp_path)
+
+
+def test_accumulated_batches_are_one_larger_batch(tmp_path):
+    stated = {
+        "name": "a",
+        "sigma": 1,
+        "batch_size": 100,
+        "n": 48_000,
+        "steps": 1000,
+        "grad_accum": 8,
+    }
+    result = account(portfolio(tmp_path, stated))
+    assert result.certified.pld == approx(oracles.pld((1, 1 / 60, 1000)), rel=2e-3)
+    assert codes(result) == {"gradient_accumulation"}
+
+
+def test_a_claim_far_above_ours_suggests_missing_steps(tmp_path):
+    assert codes(account(portfolio(tmp_path, row("a", 3, 0.02, 100, epsilon=8)))) == {
+        "claim_too_high"
+    }
+    assert not codes(account(portfolio(tmp_path, row("a", 3, 0.02, 1000, epsilon=1))))
+
+
+def test_a_short_history_with_less_noise_ends_the_tables_longer_run(tmp_path):
+    train(tmp_path / "a.pt", sigma=1.0, epochs=1)
+    result = account(portfolio(tmp_path, row("a", 2, 0.1, 100, file="a.pt")))
+    assert result.certified.pld == approx(oracles.pld((2, 0.1, 90), (1, 0.1, 10)), rel=2e-3)
+
+
+@pytest.mark.parametrize("column", ["seed", "max_grad_norm", "learning_rate"])
+def test_a_sweeps_id_is_not_taken_for_one_run(tmp_path, column):
+    rows = [row(f"m{n}", steps=n, run_id="sweep", **{column: n}) for n in (900, 1000)]
+    with pytest.raises(InputError, match=f"share a run_id, but their {column} differs"):
+        portfolio(tmp_path, *rows)
+
+
+def test_a_settings_file_that_would_raise_epsilon_is_pointed_out(tmp_path):
+    portfolio(tmp_path, row("a"))
+    (tmp_path / "config.json").write_text(json.dumps({"dp": {"poisson_sampling": False}}))
+    assert codes(account(load_portfolio(tmp_path))) == {"unused_settings"}

@@ -8,8 +8,8 @@ from browsing import expect, server, tile, visitor
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    "messages", "storage", "steps", "accounting", "portfolio", "models", "merge", "evaluation",
-    "frontier", "release", "demo", "workspace", "api", "cli",
+    "messages", "storage", "progress", "steps", "accounting", "portfolio", "models", "merge",
+    "evaluation", "frontier", "release", "recorder", "demo", "workspace", "api", "cli",
 ]  # fmt: skip
 
 

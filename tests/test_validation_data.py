@@ -1,8 +1,13 @@
+import zipfile
+
 import numpy as np
 import openpyxl
+import pandas as pd
 import pytest
+import torch
 
 from dpmerge import InputError, load_validation
+from dpmerge_core.portfolio import limits
 
 CLEAN = "a,b,label\n0.5,-1.25,1\n2,1500.5,0\n"
 
@@ -58,3 +63,54 @@ def test_a_bad_table_is_named_with_its_fault(tmp_path, content, words):
     (tmp_path / "v.csv").write_text(content)
     with pytest.raises(InputError, match=f"v.csv: .*{words}"):
         load_validation(tmp_path / "v.csv")
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda path, x, y: torch.save({"x": x, "y": y}, path),
+        lambda path, x, y: torch.save((x, y), path),
+        lambda path, x, y: torch.save(torch.utils.data.TensorDataset(x, y), path),
+    ],
+)
+def test_torch_files(tmp_path, write):
+    write(tmp_path / "v.pt", torch.tensor([[0.5, -1.25], [2, 1500.5]]), torch.tensor([1, 0]))
+    check(load_validation(tmp_path / "v.pt"))
+
+
+@pytest.mark.parametrize(
+    "inputs", [{"a": [0.5, 2], "b": [-1.25, 1500.5]}, {"x": [[0.5, -1.25], [2, 1500.5]]}]
+)
+def test_parquet(tmp_path, inputs):
+    more = {"site": pd.Categorical(["Oslo", "Köln"]), "seen": pd.to_datetime(["2020-01-02"] * 2)}
+    pd.DataFrame({**inputs, "Label": [True, False], **more}, index=[7, 3]).to_parquet(
+        tmp_path / "v.parquet"
+    )
+    data = load_validation(tmp_path / "v.parquet", group="Site")
+    check(data)
+    assert data.groups[0] == ["Köln", "Oslo"]
+
+
+@pytest.mark.parametrize(
+    ("names", "words"),
+    [
+        (["a.png", "b.png"], "a folder of images for each class"),
+        (["train/cat/1.png", "val/cat/1.png"], "several splits"),
+        (["cat/1.png", "dog/1.png"], "'cat/1.png' is not an image"),
+    ],
+)
+def test_a_bad_zip_of_images_is_named_with_its_fault(tmp_path, names, words):
+    with zipfile.ZipFile(tmp_path / "v.zip", "w") as zipped:
+        for name in names:
+            zipped.writestr(name, "text")
+    with pytest.raises(InputError, match=f"v.zip: .*{words}"):
+        load_validation(tmp_path / "v.zip")
+
+
+def test_too_many_rows_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "VALIDATION_ROWS", 1)
+    (tmp_path / "v.csv").write_text(CLEAN)
+    pd.read_csv(tmp_path / "v.csv").to_parquet(tmp_path / "v.parquet")
+    for name in ("v.csv", "v.parquet"):
+        with pytest.raises(InputError, match="over 1 rows"):
+            load_validation(tmp_path / name)

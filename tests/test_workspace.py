@@ -1,12 +1,15 @@
 import io
+import json
 import shutil
+import zipfile
+from dataclasses import replace
 
 import pytest
 from helpers import save
 
-from dpmerge import InputError
-from dpmerge_core.workspace import intake, weights
-from dpmerge_core.workspace.store import Workspace
+from dpmerge import InputError, load_validation
+from dpmerge_core.workspace import intake, packing, weights
+from dpmerge_core.workspace.store import Scoring, Settings, Workspace
 
 
 def upload(space, *files):
@@ -54,7 +57,10 @@ def test_a_bad_upload_is_named_and_loses_nothing(space, bad):
     (error,) = upload(space, bad).errors
     assert bad[0] in error
     assert names(space) == ("strict", "middle", "loose")
-    assert len(Workspace("one").validation().x) == 397
+    assert (
+        len(load_validation(space.validation_folder / Workspace("one").state.validation_file).x)
+        == 397
+    )
 
 
 def test_checkpoints_are_held_back_with_their_unreadable_metadata(trio):
@@ -111,3 +117,78 @@ def test_sliders_stay_on_the_simplex():
     assert weights.moved({"a": 1.0, "b": 0.0}, "a", 0.75) == {"a": 0.75, "b": 0.25}
     assert weights.ticked({"a": 1.0}, "b", True) == {"a": 0.5, "b": 0.5}
     assert weights.ticked({"a": 1.0, "b": 0.0}, "a", False) == {"b": 1.0}
+
+
+def test_metadata_cannot_land_on_an_earlier_file_of_the_same_name(tmp_path):
+    space, table = Workspace("one"), "name,file,sigma,q,steps\nm,model.pt,{},0.02,100\n"
+    save(tmp_path / "model.pt", seed=1)
+    upload(space, tmp_path / "model.pt", ("runs.csv", table.format(0.6)))
+    save(tmp_path / "model.pt", seed=2)
+    upload(space, tmp_path / "model.pt")
+    assert [notice.code for notice in space.draft().portfolio.notices] == ["same_file_name"]
+    for late in (("runs.csv", table.format(4)), ("model.json", '{"sigma": 4}')):
+        assert "Different files were uploaded as" in upload(space, late).errors[0]
+    assert space.draft().portfolio.models[0].run.phases[0].noise_multiplier == 0.6
+    assert not upload(space, tmp_path / "model.pt", ("runs.csv", table.format(4))).errors
+    assert [model.file.name for model in space.draft().portfolio.models] == ["model (2).pt"]
+
+
+def test_a_folder_of_runs_keeps_each_files_companions(tmp_path):
+    space, files = Workspace("one"), []
+    for at, name in enumerate("ab"):
+        save(tmp_path / "m.pt", seed=at)
+        files += [
+            (f"runs/{name}/adapter_model.bin", (tmp_path / "m.pt").read_bytes()),
+            (f"runs/{name}/adapter_config.json", json.dumps({"lora_alpha": at + 1})),
+            (f"runs/{name}/adapter_model.json", '{"epsilon": 1, "delta": 0}'),
+            (f"runs/{name}/optimizer.pt", "not a model"),
+        ]
+    assert not upload(space, *files).errors
+    assert [model.fields["lora_alpha"] for model in space.draft().portfolio.models] == [1, 2]
+
+
+@pytest.fixture
+def saved(space, tmp_path):
+    space.state.settings["own"] = Settings(2.5, "rs", {"strict": 1 - 1e-6, "loose": 1e-6}, 1e-6)
+    space.state.scorings["own"], space.state.validation_public = Scoring("auc"), True
+    packing.pack(space, tmp_path / "saved.dpmerge")
+    return tmp_path / "saved.dpmerge"
+
+
+def contents(space):
+    files = (path for path in space.folder.glob("*/**/*") if path.is_file())
+    state = replace(Workspace(space.folder.name).state, previous_rows=None)
+    return state, {path.relative_to(space.folder): path.read_bytes() for path in files}
+
+
+def test_a_saved_workspace_opens_whole(space, saved):
+    space.save()
+    other = Workspace("two")
+    upload(other, ("runs.csv", "name,epsilon,delta\nold,1,0\n"))
+    packing.unpack(other, saved)
+    assert contents(other) == contents(space)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"format_version": 99}, "a newer dpmerge"),
+        ({"validation_file": "../../releases.sqlite"}, "not a plain file name"),
+        ({"settings": {"own": {"target": "NaN"}}}, "settings.own.target"),
+        ({"rows": [{"origin": "", "cells": {"parnet": "x"}}]}, "no column parnet"),
+    ],
+)
+def test_a_bad_saved_workspace_changes_nothing(space, saved, tmp_path, change, words):
+    with zipfile.ZipFile(saved) as old, zipfile.ZipFile(tmp_path / "bad.dpmerge", "w") as new:
+        new.writestr("workspace.json", json.dumps(json.loads(old.read("workspace.json")) | change))
+    before = contents(space)
+    with pytest.raises(InputError, match=f"bad.dpmerge: .*{words}"):
+        packing.unpack(space, tmp_path / "bad.dpmerge")
+    assert contents(space) == before
+
+
+def test_deleting_takes_one_users_files_and_no_others(space, trio):
+    for name in ("one-launched", "two"):
+        upload(Workspace(name), trio / "loose.pt")
+    space.delete()
+    assert [folder.name for folder in space.folder.parent.iterdir()] == ["two"]

@@ -2,12 +2,14 @@
 
 import argparse
 import io
+import os
 import re
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+from dpmerge_core import progress
 from dpmerge_core.messages import InputError, Refused
 
 
@@ -21,12 +23,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     from dpmerge_core.cli import commands
 
     try:
-        return getattr(commands, args.command)(args)
+        with progress.reported_to(_show_progress):
+            return getattr(commands, args.command)(args)
+    except BrokenPipeError:
+        # The reader, such as `head`, has gone. Python would complain once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (InputError, Refused) as error:
         print(f"dpmerge: {error}", file=sys.stderr)
         return 1 if isinstance(error, Refused) else 2
     except KeyboardInterrupt:
         return 130
+
+
+def _show_progress(share: float, text: str) -> None:
+    if sys.stderr.isatty():
+        # The line is cleared, unflushed, so that whatever prints next finds it empty.
+        print(f"{text} {share:.0%}\x1b[K\r", end="", file=sys.stderr, flush=True)
+        sys.stdout.write("\x1b[K" if sys.stdout.isatty() else "")
 
 
 def _with_negatives(argv: Sequence[str]) -> list[str]:
@@ -51,7 +65,13 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     portfolio_help = "a runs table, a folder or a zip"
 
-    merge = argparse.ArgumentParser(add_help=False)
+    code = argparse.ArgumentParser(add_help=False)
+    code.add_argument(
+        "--model", action="append", default=[], metavar="MODULE:FUNCTION",
+        help="your own function that returns the nn.Module; repeat it for several",
+    )  # fmt: skip
+
+    merge = argparse.ArgumentParser(add_help=False, parents=[code])
     merge.add_argument("portfolio", type=Path, metavar="PORTFOLIO", help=portfolio_help)
     merge.add_argument(
         "--method", required=True, type=str.lower, choices=["rs", "lc"],
@@ -70,8 +90,20 @@ def _parser() -> argparse.ArgumentParser:
         "--public-validation", action="store_true", help="the validation data is public"
     )
 
-    app = commands.add_parser("app", help="open the dashboard")
-    app.add_argument("portfolio", nargs="?", type=Path, metavar="PORTFOLIO", help=portfolio_help)
+    merge.add_argument(
+        "--metric", choices=["accuracy", "balanced_accuracy", "auc", "rmse"],
+        help="default: accuracy, or rmse for regression",
+    )  # fmt: skip
+    merge.add_argument("--group", metavar="COLUMN", help="also score each subgroup in this column")
+
+    app = commands.add_parser("app", parents=[code], help="open the dashboard")
+    app.add_argument(
+        "portfolio",
+        nargs="?",
+        type=Path,
+        metavar="PORTFOLIO",
+        help="a runs table, a folder, a zip or a saved workspace",
+    )
     app.add_argument("--port", type=int, help="default: 8501")
 
     demo = commands.add_parser("demo", help="write the demo's files, as templates for your own")

@@ -18,6 +18,7 @@ from dpmerge_core.evaluation import Evaluation
 from dpmerge_core.merge import Merge, own_figure
 from dpmerge_core.messages import InputError, listing, quoted, show_epsilon, show_share
 from dpmerge_core.portfolio import sources
+from dpmerge_core.portfolio.factories import factory_from
 from dpmerge_core.portfolio.validation import Validation, load_validation
 from dpmerge_core.portfolio.values import Portfolio
 from dpmerge_core.release import verify as verifying
@@ -37,8 +38,10 @@ def app(args: Namespace) -> int:
             raise InputError(f"--port is {args.port}. Give a number from 1 to 65535.")
         command += ["--server.port", str(args.port)]
     if args.portfolio:
-        sources.discover(args.portfolio)
+        if args.portfolio.suffix.lower() != ".dpmerge" or not args.portfolio.is_file():
+            sources.discover(args.portfolio)
         os.environ["DPMERGE_PORTFOLIO"] = str(args.portfolio.resolve())
+    os.environ["DPMERGE_MODELS"] = json.dumps([factory_from(name).name for name in args.model])
     if os.name == "posix":
         # Becoming the server means that whatever stops us stops it.
         os.execv(sys.executable, command)
@@ -104,11 +107,10 @@ def _inputs(args: Namespace) -> tuple[Portfolio, Merge, Validation | None]:
             "as 0.5,0.3,0.2."
         ) from None
     merge = Merge(args.method, weights)
-    portfolio = sources.load_portfolio(args.portfolio)
+    portfolio = sources.load_portfolio(args.portfolio, model=args.model)
     path = args.validation or sources.validation_beside(portfolio)
-    validation = (
-        load_validation(path, label=args.label, public=args.public_validation) if path else None
-    )
+    options = {"label": args.label, "metric": args.metric, "group": args.group}
+    validation = load_validation(path, public=args.public_validation, **options) if path else None
     return portfolio, merge, validation
 
 
@@ -132,13 +134,24 @@ def _print_evaluation(evaluation: Evaluation) -> None:
     if merge.method == "lc":
         caveat = "" if evaluation.stepwise.epsilon is None else "  [an estimate, not a guarantee]"
         print(f"Step-wise  {_figure(evaluation.stepwise)}{caveat}")
-    accuracy = "not available." if evaluation.accuracy is None else f"{evaluation.accuracy:.2%}"
-    print(f"Accuracy   {accuracy} {evaluation.accuracy_note}".strip())
+    metric, score = evaluation.scorer.metric, evaluation.score
+    shown = "not available." if score is None else metric.show(score.value)
+    if score and score.influence is not None:
+        shown += f" (95% interval {metric.show_interval(score)})"
+    print(f"{metric.title:<10} {shown} {evaluation.accuracy_note}".strip())
     print(f"All-in     {_figure(evaluation.all_in)}")
     baselines = evaluation.baselines
     print(
         "Baselines  "
         + ", ".join(f"{k} composition {show_epsilon(baselines[k])}" for k in ("basic", "advanced"))
+    )
+    _print_list(
+        "By subgroup",
+        (
+            f"{p.name}: {p.metric.show(p.score.value)} ({p.metric.show_interval(p.score)}; "
+            f"{p.rows:,} rows)"
+            for p in evaluation.breakdown("group")
+        ),
     )
     _print_list("Warnings", (warning.message for warning in evaluation.warnings))
     _print_list("Assumed", evaluation.assumptions)

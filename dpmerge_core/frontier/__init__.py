@@ -1,11 +1,9 @@
 """The Pareto frontiers of RS and LC, and the best point within a target."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from dpmerge_core.merge import Merge
-
-Progress = Callable[[float], object]
 
 
 @dataclass(frozen=True)

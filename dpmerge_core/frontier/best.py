@@ -54,7 +54,8 @@ def find_best(scorer: Scorer, lc: Combination, rs: Selection, target: float, bas
             )
             return Advice(
                 point.merge,
-                f"{_doing(scorer, point.merge)} That gains {100 * gain.value:.1f} points over "
+                f"{_doing(scorer, point.merge)} That gains "
+                f"{scorer.metric.show_size(gain.value)}{' points' * scorer.metric.percent} over "
                 f"{model.name} alone{doubt}.",
             )
     return Advice(

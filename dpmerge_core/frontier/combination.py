@@ -6,9 +6,10 @@ from functools import cached_property
 from itertools import combinations, pairwise
 
 from dpmerge_core import merge as merging
+from dpmerge_core import progress
 from dpmerge_core.accounting.figures import Figure
 from dpmerge_core.evaluation import score_of
-from dpmerge_core.frontier import Point, Progress, pareto
+from dpmerge_core.frontier import Point, pareto
 from dpmerge_core.merge import Merge
 from dpmerge_core.messages import InputError
 from dpmerge_core.models import Unscorable, compatibility
@@ -22,9 +23,7 @@ _ALL_SUBSETS_UP_TO = 6
 
 
 class Combination:
-    def __init__(
-        self, scorer: Scorer, delta: float, progress: Progress = lambda share: None
-    ) -> None:
+    def __init__(self, scorer: Scorer, delta: float) -> None:
         self.portfolio, self.delta = scorer.portfolio, delta
         self.accuracies: dict[Merge, float] = {}
         singles = {m: s for m, s in scorer.singles().items() if merging.own_figure(m, delta).finite}
@@ -42,8 +41,7 @@ class Combination:
         merges = list(dict.fromkeys(merges))
         self.certified: dict[Merge, Figure] = {}
         by_subset: dict[tuple[Model, ...], Figure] = {}
-        for done, merge in enumerate(merges):
-            progress(done / len(merges))
+        for merge in progress.track(merges, "Measuring averages for the frontier…"):
             models, weights = merge.chosen(self.portfolio)
             if models not in by_subset or merging.one_shot_terms(models, weights):
                 by_subset[models] = merging.certified_figure(self.portfolio, merge, delta)

@@ -11,12 +11,17 @@ from dpmerge_core.messages import InputError, listing, quoted
 from dpmerge_core.portfolio.validation import Validation
 
 
-def class_indices(
+def truth(
     data: Validation, outputs: int, classes: str | None
-) -> tuple[NDArray[np.intp], list[str], str]:
-    """Each row's class, the classes' names in output order, and what was assumed."""
+) -> tuple[NDArray[Any], list[str], str]:
+    """Each row's class, the classes' names in output order, and what was assumed.
+
+    Under regression: each row's value, and no classes.
+    """
     wanted = max(outputs, 2)
     values, rows = np.unique(data.labels, return_inverse=True)
+    if outputs == 1 and values.dtype.kind != "U" and len(values) > 2 and not classes:
+        return data.labels.astype(float), [], "Its one output is taken to predict the label itself."
     found = [value if isinstance(value, str) else f"{float(value):g}" for value in values.tolist()]
     note = ""
     if classes:

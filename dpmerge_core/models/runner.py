@@ -1,61 +1,180 @@
-"""Runs merged weights over the validation data."""
+"""Runs single and merged weights over the validation data."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dpmerge_core.messages import InputError, listing
-from dpmerge_core.models import Unscorable, averaging, labels, mlp
-from dpmerge_core.models.mlp import Network
+from dpmerge_core import progress
+from dpmerge_core.accounting import figures
+from dpmerge_core.messages import InputError, listing, quoted
+from dpmerge_core.models import Unscorable, assembly, averaging, labels, lora
+from dpmerge_core.models.compatibility import SETTINGS
+from dpmerge_core.models.inputs import Inputs, Rows
+from dpmerge_core.models.metrics import Predictions
+from dpmerge_core.models.networks import Network, choice, cnn, layers
+from dpmerge_core.portfolio.tensors import Tensors
 from dpmerge_core.portfolio.validation import Validation
 from dpmerge_core.portfolio.values import Model, Portfolio
 
 _KEEP_BYTES = 512 * 2**20
-_BATCH = 4096
+_LAYOUT_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Setup:
+    network: Network
+    inputs: Inputs
 
 
 class Runner:
-    def __init__(self, portfolio: Portfolio, data: Validation) -> None:
-        self.data = data
+    def __init__(self, portfolio: Portfolio, data: Validation, group: str | None) -> None:
+        self.portfolio, self.data, self.group = portfolio, data, group
+        self.all_rows = np.arange(len(data.x))
         small = sum(m.file.stat().st_size for m in portfolio.models if m.file) <= _KEEP_BYTES
-        self._load = cache(averaging.load) if small else averaging.load
-        self.network = cache(self._network)
-        self._classes = cache(lambda outputs, names: labels.class_indices(data, outputs, names))
+        self._load = cache(_in_memory) if small else averaging.load
+        self._truth = cache(lambda outputs, names: labels.truth(data, outputs, names))
+        self._kind = cache(self._kind_of)
+        self._setups: dict[object, Setup] = {}
+        self._singles: dict[Model, NDArray[np.float32]] = {}
+        self._setting_up = threading.Lock()
         self.notes: dict[Model, str] = {}
 
-    def _network(self, model: Model) -> Network:
-        assert model.checkpoint and model.file
-        try:
-            network = mlp.infer(model.checkpoint.tensors, model.fields.get("activation"))
-        except Unscorable as reason:
-            raise Unscorable(f"{model.name} cannot be run: {reason}") from None
-        if network is None:
-            raise Unscorable(f"{model.name} cannot be run: it is not a linear model or an MLP.")
-        width = self.data.x[0].size
-        if network.width not in (None, width):
-            unused = (
-                f" Not used as inputs: {listing(self.data.others)}." if self.data.others else ""
-            )
-            raise InputError(
-                f"{self.data.file.name}: it has {width} inputs a row, but {model.file.name} takes "
-                f"{network.width}.{unused} Give the same columns, in the same order, "
-                "as in training."
-            )
-        return network
+    def _kind_of(self, model: Model) -> object:
+        """Equal for models that run the same way."""
+        settings = [model.fields.get(key) for key in SETTINGS]
+        return hash((*assembly.shapes(model, self.portfolio).items(), repr(settings)))
 
-    def correct(self, models: Sequence[Model], weights: Sequence[float]) -> NDArray[np.bool_]:
-        """Whether the average of `models` gets each row right."""
-        network = [self.network(model) for model in models][0]  # noqa: RUF015
-        tensors = averaging.average(models, weights, self._load)
-        x = self.data.x
-        with torch.inference_mode():
-            batches = (np.array(x[at : at + _BATCH], np.float32) for at in range(0, len(x), _BATCH))
-            outputs = np.concatenate(
-                [network.forward(tensors, torch.from_numpy(b)).numpy() for b in batches]
+    def setup(self, model: Model) -> Setup:
+        assert model.file
+        with self._setting_up, _about(model.name):
+            if self._kind(model) not in self._setups:
+                network = choice.network_for(
+                    assembly.shapes(model, self.portfolio), model.fields,
+                    self.portfolio.factories, lambda: self._small_cnn(model),
+                )  # fmt: skip
+                inputs = Inputs(self.data, network, model.fields, self.group, model.file.name)
+                self._setups[self._kind(model)] = Setup(network, inputs)
+        return self._setups[self._kind(model)]
+
+    def _small_cnn(self, model: Model) -> Network | None:
+        """Of the usual layouts that fit, the one that scores best with the least noisy model."""
+        shapes, fields = assembly.shapes(model, self.portfolio), model.fields
+        if not (channels := cnn.channels(shapes)):
+            return None
+        blank = Network(lambda tensors, x: x, "", channels=channels)
+        inputs = Inputs(self.data, blank, fields, self.group, model.name)
+        size = inputs.shape[-2], inputs.shape[-1]
+        layouts = cnn.layouts(shapes, fields.get("activation"), fields.get("norm_groups"), size)
+        if not layouts:
+            raise Unscorable(
+                f"no usual CNN layout fits it to {size[0]}×{size[1]} images. Set the layers "
+                "column, such as: Conv2d(stride=1, padding=1), ReLU, MaxPool2d(2), "
+                "Flatten, Linear.",
+                ("layers",),
             )
-        truth, _, note = self._classes(outputs.shape[1], models[0].fields.get("classes"))
-        self.notes[models[0]] = f"Run as {network.description}. {note}".strip()
-        return truth == (outputs[:, 0] > 0 if outputs.shape[1] == 1 else outputs.argmax(axis=1))
+        alike = (m for m in self.portfolio.models if self._kind(m) == self._kind(model))
+        judge = max(alike, key=lambda m: figures.of_steps(m.steps, 1e-5).epsilon or 0.0)
+        tensors = assembly.tensors([judge], [1.0], self.portfolio, {}, self._load)
+        rows = self.sample(_LAYOUT_ROWS)
+
+        def merit(network: Network) -> float:
+            outputs = _forward(Setup(network, inputs), tensors, rows, "Trying CNN layouts…")
+            return self._predictions(judge, network, outputs, rows).rough_merit()
+
+        networks = (layers.network(chain, shapes, layers.describe(chain)) for chain in layouts)
+        return replace(max(networks, key=merit), guessed=True)
+
+    def sample(self, size: int) -> Rows:
+        """A fixed random part of the rows."""
+        return np.sort(np.random.default_rng(0).permutation(len(self.all_rows))[:size])
+
+    def is_linear(self, models: Sequence[Model]) -> bool:
+        """Whether the outputs of their average are the average of their outputs."""
+        types = {t.dtype for m in models if m.checkpoint for t in m.checkpoint.tensors.values()}
+        return self.setup(models[0]).network.linear and types <= {"torch.float32", "torch.float64"}
+
+    def predict(
+        self, models: Sequence[Model], weights: Sequence[float], rows: Rows | None = None
+    ) -> Predictions:
+        """What the average of `models` says of the given rows, or of all."""
+        setup = [self.setup(model) for model in models][0]  # noqa: RUF015
+        rows = self.all_rows if rows is None else rows
+        if len(models) == 1 or self.is_linear(models):
+            part = slice(None) if rows is self.all_rows else rows
+            terms = (
+                np.float32(w) * self._single(m)[part] for m, w in zip(models, weights, strict=True)
+            )
+            outputs = sum(terms, next(terms))
+        else:
+            outputs = self._run(models, weights, rows)
+        found = self._predictions(models[0], setup.network, outputs, rows)
+        notes = [f"Run as {setup.network.description}.", *setup.inputs.notes, found.note]
+        if len(models) == 1:
+            adapted = any(map(lora.is_factor, lora.shapes_of(models[0])))
+            notes += ["Its LoRA updates are added to the weights."] * adapted
+            self.notes[models[0]] = " ".join(filter(None, notes))
+        return found
+
+    def _single(self, model: Model) -> NDArray[np.float32]:
+        if (outputs := self._singles.get(model)) is None:
+            outputs = self._run([model], [1.0], self.all_rows)
+            if len(self._singles) * outputs.nbytes < _KEEP_BYTES:
+                self._singles[model] = outputs
+        return outputs
+
+    def _run(
+        self, models: Sequence[Model], weights: Sequence[float], rows: Rows
+    ) -> NDArray[np.float32]:
+        setup, names = self.setup(models[0]), listing(model.name for model in models)
+        with _about(names):
+            preloaded = setup.network.preloaded
+            tensors = assembly.tensors(models, weights, self.portfolio, preloaded, self._load)
+            return _forward(setup, tensors, rows, f"Scoring {names}…")
+
+    def _predictions(
+        self, model: Model, network: Network, outputs: NDArray[np.float32], rows: Rows
+    ) -> Predictions:
+        named = self.data.labels.dtype.kind == "U"
+        classes = model.fields.get("classes", network.classes if named else None)
+        truth, names, note = self._truth(outputs.shape[1], classes)
+        return Predictions(outputs, truth if rows is self.all_rows else truth[rows], names, note)
+
+
+def _in_memory(model: Model) -> Tensors:
+    """Copies, since a mapped file may be replaced while it is kept."""
+    return {key: tensor.clone() for key, tensor in averaging.load(model).items()}
+
+
+@contextmanager
+def _about(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Unscorable as why:
+        raise Unscorable(f"{name} cannot be run: {why.reason}", why.needs, why.command) from None
+
+
+def _forward(setup: Setup, tensors: Tensors, rows: Rows, doing: str) -> NDArray[np.float32]:
+    size, parts = setup.inputs.batch_size, []
+    for start in progress.track(range(0, len(rows), size), doing):
+        x = setup.inputs.batch(rows[start : start + size])
+        try:
+            with torch.no_grad():
+                parts.append(setup.network.forward(tensors, x).reshape(len(x), -1).float().numpy())
+        except InputError:
+            raise
+        except Exception as error:
+            raise Unscorable(
+                f"as {quoted(setup.network.description)} it fails on inputs of shape "
+                f"{tuple(x.shape[1:])} ({str(error).strip()[:160]}).",
+                ("input_shape", "resize", "layers"),
+            ) from None
+    outputs = np.concatenate(parts)
+    if not np.isfinite(outputs).all():
+        raise Unscorable("its outputs overflow on this data. Check the inputs' scaling.")
+    return outputs

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
-
-import numpy as np
 
 from dpmerge_core.messages import InputError
 from dpmerge_core.models import Unscorable
+from dpmerge_core.models.metrics import METRICS, Metric, Predictions
 from dpmerge_core.models.scores import Score
 from dpmerge_core.portfolio.validation import Validation
 from dpmerge_core.portfolio.values import Model, Portfolio
@@ -20,27 +19,39 @@ if TYPE_CHECKING:
 class Scorer:
     def __init__(self, portfolio: Portfolio, validation: Validation | None) -> None:
         self.portfolio, self.validation = portfolio, validation
-        self._runner: Runner | None = None
         self._singles: dict[Model, Score | Unscorable | InputError] = {}
+        self.predictions = lru_cache(maxsize=2)(self._predictions)
         self.average = lru_cache(maxsize=8)(self._average)
 
     def runner(self, models: Sequence[Model]) -> "Runner":
         if missing := [model.name for model in models if not model.file]:
             raise Unscorable(f"{missing[0]} has no checkpoint file.")
-        if self.validation is None:
+        if (data := self.validation) is None:
             raise Unscorable("There is no validation data.")
-        if self._runner is None:
-            from dpmerge_core.models.runner import Runner
+        # A subgroup column matters to the runner only where it could be taken for an input.
+        group = data.group if data.group in data.features else None
+        return _runner_for(self.portfolio, data.origin or data, group)
 
-            self._runner = Runner(self.portfolio, self.validation)
-        return self._runner
+    @cached_property
+    def metrics(self) -> list[Metric]:
+        """Those that suit the task."""
+        for model in self.portfolio.models:
+            with suppress(Unscorable, InputError):
+                regression = not self.predictions((model,), (1.0,)).classes
+                return [one for one in METRICS.values() if (one.key == "rmse") == regression]
+        return [METRICS["accuracy"]]
+
+    @cached_property
+    def metric(self) -> Metric:
+        chosen = self.validation and self.validation.metric
+        return METRICS[chosen] if chosen else self.metrics[0]
 
     def _measured(self, model: Model) -> Score | Unscorable | InputError:
         if model not in self._singles:
             try:
                 self._singles[model] = self._average((model,), (1.0,))
             except (Unscorable, InputError) as reason:
-                self._singles[model] = reason.with_traceback(None)
+                self._singles[model] = type(reason)(*reason.args)
         return self._singles[model]
 
     def single(self, model: Model) -> Score:
@@ -48,7 +59,8 @@ class Scorer:
         found = self._measured(model)
         if isinstance(found, Score):
             return found
-        if isinstance(found, Unscorable) and "accuracy" in model.fields:
+        stated = "accuracy" in model.fields and self.metric.key == "accuracy"
+        if isinstance(found, Unscorable) and stated:
             return Score(model.fields["accuracy"])
         raise type(found)(*found.args)
 
@@ -60,24 +72,43 @@ class Scorer:
                 found[model] = self.single(model)
         return found
 
+    def measured(self) -> dict[Model, Score]:
+        return {m: score for m, score in self.singles().items() if score.influence is not None}
+
     def misfits(self) -> list[InputError]:
         """How the validation data fails to fit some of the models."""
         return [e for m in self.portfolio.models if isinstance(e := self._measured(m), InputError)]
 
-    def why_unscored(self) -> list[str]:
+    def unscored(self) -> dict[Model, Unscorable]:
         """Why models that have a file cannot be run."""
         files = [model for model in self.portfolio.models if model.file and self.validation]
-        reasons = (self._measured(model) for model in files)
-        return [f"{r} It keeps its ε and its export." for r in reasons if isinstance(r, Unscorable)]
+        return {m: why for m in files if isinstance(why := self._measured(m), Unscorable)}
 
     def how_run(self, model: Model) -> str:
-        return self._runner.notes.get(model, "") if self._runner else ""
+        measured = isinstance(self._measured(model), Score)
+        return self.runner([model]).notes.get(model, "") if measured else ""
+
+    def _predictions(self, models: tuple[Model, ...], weights: tuple[float, ...]) -> Predictions:
+        return self.runner(models).predict(models, weights)
 
     def _average(self, models: tuple[Model, ...], weights: tuple[float, ...]) -> Score:
-        correct = self.runner(models).correct(models, weights)
-        return Score(float(correct.mean()), correct.astype(np.float32))
+        found = self.predictions(models, weights)
+        return self.metric.of(found)
 
 
 @lru_cache(maxsize=4)
+def _runner_for(portfolio: Portfolio, data: Validation, group: str | None) -> "Runner":
+    from dpmerge_core.models.runner import Runner
+
+    return Runner(portfolio, data, group)
+
+
+@lru_cache(maxsize=8)
 def scorer_for(portfolio: Portfolio, validation: Validation | None) -> Scorer:
     return Scorer(portfolio, validation)
+
+
+def forget() -> None:
+    """Drops all that is held in memory of anyone's models and data."""
+    scorer_for.cache_clear()
+    _runner_for.cache_clear()

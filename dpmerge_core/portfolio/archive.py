@@ -4,13 +4,20 @@ import shutil
 import zipfile
 from pathlib import Path, PurePosixPath
 
+from dpmerge_core import progress
 from dpmerge_core.messages import InputError, quoted
 from dpmerge_core.portfolio import limits
+
+_IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
 
 
 def is_litter(parts: tuple[str, ...]) -> bool:
     """What macOS, Office and notebooks leave beside people's files."""
     return any(part.startswith((".", "~$", "__MACOSX", "__pycache__")) for part in parts)
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(_IMAGES)
 
 
 def safe_path(name: str) -> PurePosixPath | None:
@@ -28,7 +35,7 @@ def unpack(path: Path, folder: Path) -> None:
         limits.check_archive(path)
         with zipfile.ZipFile(path) as archive:
             members = [(m, safe_path(m.filename)) for m in archive.infolist() if not m.is_dir()]
-            for member, inside in members:
+            for member, inside in progress.track(members, f"Unpacking {path.name}…"):
                 if inside is None:
                     raise InputError(
                         f"{path.name}: {quoted(member.filename)} is not a plain path inside the "

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 
+from dpmerge_core import progress
 from dpmerge_core.messages import InputError, Notice, listing, quoted
-from dpmerge_core.portfolio import checks, limits, lineage, noise, tables, training
+from dpmerge_core.portfolio import checks, companions, limits, lineage, noise, seeds, training
 from dpmerge_core.portfolio.columns import Row, parse_row
 from dpmerge_core.portfolio.facts import Checkpoint
 from dpmerge_core.portfolio.training import Training
@@ -30,23 +31,15 @@ def name_of(row: Row, index: int) -> str:
     return row.cells.get("name") or file.stem or f"model {index + 1}"
 
 
-def sidecar_of(file: Path) -> Path | None:
-    wanted = {f"{file.stem}.json".casefold(), f"{file.name}.json".casefold()}
-    found = sorted(path for path in file.parent.iterdir() if path.name.casefold() in wanted)
-    if len(found) > 1:
-        raise InputError(
-            f"{file.name}: it has two sidecars, {listing(p.name for p in found)}. Keep one."
-        )
-    return found[0] if found else None
-
-
 def build(rows: Sequence[Row], locate: Locate, notices: Sequence[Notice] = ()) -> Draft:
     if len(rows) > limits.MODELS:
         raise InputError(
             f"There are {len(rows)} models, and {limits.MODELS} is the limit. Remove some."
         )
     builder = _Builder(locate, list(notices))
-    for row, name in zip(rows, names_of(rows), strict=True):
+    for row, name in progress.track(
+        [*zip(rows, names_of(rows), strict=True)], "Reading the models…"
+    ):
         if name in builder.where:
             raise InputError(f"{row.origin}: two models are named {quoted(name)}. Rename one.")
         builder.where[name] = f"{row.origin} ({name})"
@@ -96,12 +89,9 @@ class _Builder:
                 )
             checkpoint = self.checkpoints[name] = read_checkpoint(file)
             self.files[name] = file
-            if sidecar := sidecar_of(file):
-                beside, ignored = tables.read_sidecar(sidecar)
-                rows.append(beside)
-                self.notices += ignored
-            rows += checkpoint.rows
-            self.notices += checkpoint.notices
+            beside, ignored = companions.rows_beside(file)
+            rows += [*beside, *checkpoint.rows]
+            self.notices += [*ignored, *checkpoint.notices]
             if checkpoint.history:
                 history = [(f"the history in {file.name}", {"history": checkpoint.history})]
         sources = [(one.origin, parse_row(one, name)) for one in rows]
@@ -112,6 +102,7 @@ class _Builder:
         trainings = list(self.trainings.values())
         dataset, unit = (checks.common_value(trainings, key) for key in ("dataset", "unit"))
         self._join_duplicates()
+        checks.check_frozen(trainings, self.checkpoints)
         family = lineage.Family(self.trainings, self.checkpoints, self.where)
         for name in self.trainings:
             with self.attempt(name):
@@ -155,9 +146,15 @@ class _Builder:
     def _noise_labels(self, family: lineage.Family) -> dict[str, set[str]]:
         keys = {name: one.run.key for name, one in family.linked.items() if one.run}
         groups: dict[str, set[str]] = defaultdict(set)
+        digests = any("seed_digest" in one.fields for one in self.trainings.values())
         for name in keys:
-            if "seed" in self.trainings[name].fields:
-                groups[lineage.seed_label(self.trainings[name].fields["seed"])].add(name)
+            fields = self.trainings[name].fields
+            if "seed" in fields:
+                groups[
+                    f"seed:{(seeds.digest if digests else seeds.canonical)(fields['seed'])}"
+                ].add(name)
+            if "seed_digest" in fields:
+                groups[f"seed:{fields['seed_digest']}"].add(name)
         private = {name: one for name, one in self.checkpoints.items() if name in keys}
         for found in noise.shared_noise_groups(private):
             joined = [
@@ -179,7 +176,7 @@ class _Builder:
                 message = (
                     f"{listing(n for n in self.where if n in names)} {evidence}, so they drew the "
                     "same noise. Averaging them, or releasing two, has no ε. One of them alone, or "
-                    f"one picked at random, keeps its ε. {checks.RESEED}"
+                    f"one picked at random, keeps its ε. {seeds.RESEED}"
                 )
                 self.notices.append(Notice("shared_noise", message))
         return labels
@@ -192,7 +189,7 @@ class _Builder:
             name=name,
             file=self.files.get(name),
             checkpoint=self.checkpoints.get(name),
-            fields={key: value for key, value in one.fields.items() if key != "seed"},
+            fields={key: value for key, value in one.fields.items() if "seed" not in key},
             run=linked.run,
             steps=linked.steps,
             ancestors=linked.ancestors,

@@ -1,16 +1,18 @@
 """Warnings about single models. Each says what it does to the figure."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import replace
 
 from dpmerge_core.accounting import figures
 from dpmerge_core.messages import InputError, listing, quoted, show_epsilon
+from dpmerge_core.portfolio import seeds
 from dpmerge_core.portfolio.facts import Checkpoint
 from dpmerge_core.portfolio.text import key_of
 from dpmerge_core.portfolio.training import Training
 
-RESEED = (
-    "To retrain, seed only the initial weights, then call torch.seed() before training, "
-    "which reseeds from the operating system."
+_FITTED = re.compile(
+    r"(^|\.)(criterion|loss\w*)\.|(^|[._])(mean|mu|std|var|scaler|centers|counts?|prior|example\w*)(_|$)"
 )
 _RECORD = frozenset({"record", "records", "example", "sample", "row", "recordlevel"})
 
@@ -19,8 +21,10 @@ def check_model(training: Training, checkpoint: Checkpoint | None) -> None:
     run, fields = training.run, training.fields
     if run is None:
         return
-    if run.phases:
+    if not run.claim:
         _check_claim(training)
+    if checkpoint:
+        _check_saved_state(training, checkpoint)
     if run.shuffled:
         ours, poisson = (
             show_epsilon(figures.of_steps((r,), figures.DEFAULT_DELTA).epsilon)
@@ -42,21 +46,16 @@ def check_model(training: Training, checkpoint: Checkpoint | None) -> None:
                 "computed without noise, so ε is unbounded. If the statistics come from public "
                 "data and stayed frozen, set frozen_batchnorm to yes. Else retrain with GroupNorm.",
             )
-    if "seed" not in fields:
+    if "seed" not in fields and "seed_digest" not in fields:
         training.assumptions.append("The noise was secret, and independent of every other run's.")
-    elif _guessable(fields["seed"]):
+    elif "seed" in fields and seeds.guessable(fields["seed"]):
         training.warn(
             "guessable_seed",
             "the seed can be guessed. ε holds only against someone who does not "
-            f"guess it. {RESEED}",
+            f"guess it. {seeds.RESEED}",
         )
     else:
         training.assumptions.append("The seed stays secret.")
-
-
-def _guessable(seed: str) -> bool:
-    """Small numbers, dates, timestamps and words."""
-    return len(seed) <= 10 or len(set(seed)) <= 3
 
 
 def _check_claim(training: Training) -> None:
@@ -64,7 +63,17 @@ def _check_claim(training: Training) -> None:
     if "epsilon" not in fields or run is None:
         return
     delta = max(fields.get("delta", figures.DEFAULT_DELTA), 1e-100)
-    ours = figures.of_steps((run,), delta).epsilon
+    figure = figures.of_steps((run,), delta)
+    ours = figure.epsilon
+    # An older accountant can give twice our RDP figure, and no more.
+    if ours is not None and fields["epsilon"] > 2 * max(ours, figure.rdp or 0.0) + 0.1:
+        training.warn(
+            "claim_too_high",
+            f"the claimed ε of {fields['epsilon']:g} is far above the {show_epsilon(ours)} "
+            "that its "
+            "metadata gives, which is the one used. If steps are missing (a resumed job, or epochs "
+            "typed as steps), that figure is too small. Check them.",
+        )
     # Claims are rounded, so a small shortfall is no news.
     if ours is not None and fields["epsilon"] < ours * 0.98:
         training.warn(
@@ -73,6 +82,71 @@ def _check_claim(training: Training) -> None:
             f"training gives at δ = {delta:g}. The larger is used: do not quote the claim. "
             "(Opacus's gdp accountant is one cause: its ε is no bound.)",
         )
+
+
+def _check_saved_state(training: Training, checkpoint: Checkpoint) -> None:
+    run, fields = training.run, training.fields
+    if run and "parent" not in fields:
+        if checkpoint.resumed_from:
+            training.warn(
+                "unnamed_parent",
+                f"its saved arguments say that it began from {quoted(checkpoint.resumed_from)}. If "
+                "that saw this data and is not in the history, ε is too small: name it as parent.",
+            )
+        # Opacus's epoch can be one step short.
+        epochs = sum(p.steps / max(1 / p.sample_rate - 1, 1) for p in run.phases)
+        if run.phases and checkpoint.epochs_done > epochs + 1:
+            training.warn(
+                "history_conflict",
+                f"its file says epoch {checkpoint.epochs_done:g}, but its steps cover about "
+                f"{epochs:.0f}. A job resumed with a new engine forgets its earlier steps, "
+                "and then "
+                "ε is too small. Give the whole run's steps or epochs in the runs table.",
+            )
+    names = [name for name in checkpoint.tensors if name not in checkpoint.running_statistics]
+    if fitted := [name for name in names if _FITTED.search(name.lower())]:
+        training.warn(
+            "unnoised_tensor",
+            f"{listing(map(quoted, fitted), 3)} will be exported, and may not be a trained weight. "
+            "If it was computed from the private data (a scaler, class weights), no ε covers it. "
+            "Use public values, or save the model without it.",
+        )
+    if any("lora_" in name for name in names) and "parent" not in fields:
+        training.assumptions.append("Its frozen base never saw the private data.")
+
+
+def check_frozen(trainings: list[Training], checkpoints: Mapping[str, Checkpoint]) -> None:
+    """Statistics that differ between relatives were not frozen, whatever the table says."""
+
+    def statistics(one: Training) -> dict[str, str]:
+        checkpoint = checkpoints[one.name]
+        return {key: checkpoint.tensors[key].digest for key in checkpoint.running_statistics}
+
+    def related(a: Training, b: Training) -> bool:
+        shared = (key for key in ("run_id", "parent") if key in a.fields)
+        return a.fields.get("parent") == b.name or any(
+            a.fields[k] == b.fields.get(k) for k in shared
+        )
+
+    loaded = [one for one in trainings if one.name in checkpoints]
+    for one in [one for one in loaded if one.run and one.fields.get("frozen_batchnorm")]:
+        ours = statistics(one)
+        unlike = [
+            o for o in loaded if statistics(o).keys() == ours.keys() and statistics(o) != ours
+        ]
+        if kin := [other.name for other in unlike if related(one, other)]:
+            one.fields["frozen_batchnorm"] = False
+            one.warn(
+                "batchnorm",
+                f"its BatchNorm statistics differ from those of {kin[0]}, so they were not frozen, "
+                "and ε is unbounded. Keep BatchNorm in eval mode, or retrain with GroupNorm.",
+            )
+        elif unlike:
+            one.warn(
+                "batchnorm",
+                "its BatchNorm statistics are declared frozen, but differ from another model's. "
+                "Unless the two have different public bases, they saw the data and ε is void.",
+            )
 
 
 def common_value(trainings: list[Training], column: str) -> str | None:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -61,6 +62,36 @@ def _accuracy(text: str) -> float:
     return value / 100 if value > 1 else value
 
 
+def _numbers(text: str) -> tuple[float, ...]:
+    """'0.5', '[0.4, 0.5, 0.6]' or '0,4; 0,5; 0,6'."""
+    inner = text.strip("[]() ").rstrip(",")
+    listed = "." in inner or inner != text
+    words = re.split(r"\s*;\s*" if ";" in inner else r"[,\s]+" if listed else r",?\s+", inner)
+    values = tuple(parse_number(word) for word in words)
+    if not all(abs(value) < 1e30 for value in values):
+        raise ValueError("is impossible. Give finite numbers, such as 0.5 or 0.4; 0.5; 0.6")
+    return values
+
+
+def _deviations(text: str) -> tuple[float, ...]:
+    if not min(values := _numbers(text)) > 1e-30:
+        raise ValueError("is impossible. Give numbers above 0")
+    return values
+
+
+def _scale(text: str) -> float:
+    return Number(lambda x: 1 <= x < 1e30, "the number that inputs are divided by, such as 255")(
+        text
+    )
+
+
+def _sizes(text: str) -> tuple[int, ...]:
+    words = re.split(r"[x×,;\s]+", text.lower().removesuffix(".0").strip("[](), "))
+    if len(words) > 4 or not all(re.fullmatch(r"[1-9][0-9]{0,3}", word) for word in words):
+        raise ValueError("is not a size. Write it like 224, 32x32 or 1x28x28")
+    return tuple(map(int, words))
+
+
 def parse_history(entries: Any) -> tuple[Phase, ...]:
     try:
         entries = json.loads(entries) if isinstance(entries, str) else entries
@@ -79,6 +110,12 @@ def parse_history(entries: Any) -> tuple[Phase, ...]:
 _COUNT = Number(lambda x: 1 <= x <= 1e12, "a whole number, 1 or more", True, True)
 _POSITIVE = Number(lambda x: 1e-30 < x < 1e30, "a number above 0")
 _BUDGET = Number(lambda x: x >= 0, "a number, 0 or more")
+
+# name: other spellings
+ACTIVATIONS = {
+    "relu": "", "tanh": "", "gelu": "", "sigmoid": "logistic", "silu": "swish", "elu": "",
+    "selu": "", "leaky_relu": "", "softplus": "", "identity": "linear",
+}  # fmt: skip
 
 # name: (parser, aliases)
 COLUMNS: dict[str, tuple[Callable[[str], Any], str]] = {
@@ -128,17 +165,28 @@ COLUMNS: dict[str, tuple[Callable[[str], Any], str]] = {
     "parent": (str, "parent_model parent_name fine_tuned_from resumed_from resume_from init_from"),
     "history_includes_parent": (_flag, ""),
     "seed": (str, "random_seed manual_seed noise_seed torch_seed random_state"),
+    "seed_digest": (str, ""),
+    "gradient_accumulation_steps": (_COUNT, "accumulation_steps grad_accum grad_accum_steps "
+                                    "accumulate_grad_batches gradient_accumulation"),
     "microbatch_size": (_COUNT, ""),
     "num_microbatches": (_COUNT, "microbatches"),
     "public_only": (_flag, "public_data_only"),
     "frozen_batchnorm": (_flag, "frozen frozen_bn frozen_statistics"),
     "parties": (_COUNT, "num_parties honest_parties clients num_clients clients_per_round"),
     "federated": (_flag, ""),
-    "activation": (
-        _choice(relu="", tanh="", gelu="", sigmoid="logistic", silu="swish", elu="", selu="",
-                leaky_relu="", softplus="", identity="linear"),
-        "activation_function nonlinearity",
-    ),
+    "activation": (_choice(**ACTIVATIONS), "activation_function nonlinearity"),
+    "architecture": (str, "arch backbone base_model base_model_name_or_path"),
+    "layers": (str, ""),
+    "norm_groups": (_COUNT, "num_groups"),
+    "input_shape": (_sizes, ""),
+    "input_scale": (_scale, "pixel_scale"),
+    "input_mean": (_numbers, "image_mean normalize_mean"),
+    "input_std": (_deviations, "image_std normalize_std"),
+    "resize": (_sizes, "image_size"),
+    "center_crop": (_sizes, "centre_crop"),
+    "lora_alpha": (_POSITIVE, ""),
+    "use_rslora": (_flag, ""),
+    "fan_in_fan_out": (_flag, ""),
     "classes": (str, "class_names"),
     "accuracy": (_accuracy, "acc val_acc val_accuracy validation_accuracy test_acc test_accuracy"),
 }  # fmt: skip

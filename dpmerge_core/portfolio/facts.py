@@ -25,6 +25,8 @@ class Checkpoint:
     # Safetensors metadata, the optimizer's settings, and the script's saved arguments.
     rows: tuple[Row, ...] = ()
     notices: tuple[Notice, ...] = ()
+    resumed_from: str | None = None
+    epochs_done: float = 0
     # For layers that may be the last: the weight summed over its classes, and its round-off.
     class_sums: dict[str, tuple[NDArray[np.float64], float]] = field(default_factory=dict)
 

@@ -1,6 +1,5 @@
 """Which steps models share: checkpoints of one run, parents, and runs with the same noise."""
 
-import contextlib
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -117,12 +116,26 @@ class Family:
                 fault = "their parents differ"
             elif shorter.length == longer.length and self._differ(name, other):
                 fault = "their weights differ after the same number of steps"
+            elif setting := self._unlike(name, other):
+                fault = f"their {setting}"
             else:
                 continue
             raise InputError(
                 f"{self.where[name]}: {listing([name, other])} share a run_id, but {fault}. "
                 "Give separate runs separate run_ids, or correct the metadata."
             )
+
+    def _unlike(self, first: str, second: str) -> str:
+        """A sweep's id is easily taken for a run's. Separate runs show in their settings."""
+        ours, theirs = self.trainings[first].fields, self.trainings[second].fields
+        if first == theirs.get("parent") or second == ours.get("parent"):
+            return ""
+        differ = [key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]]
+        if keys := sorted({"seed", "seed_digest", "max_grad_norm", "optimizer"} & {*differ}):
+            return f"{keys[0]} differs"
+        if "learning_rate" in differ and not any("lr_schedule" in one for one in (ours, theirs)):
+            return "learning_rate differs, and no lr_schedule says that it changed within the run"
+        return ""
 
     def _differ(self, first: str, second: str) -> bool:
         prints = {c.fingerprint for n in (first, second) if (c := self.checkpoints.get(n))}
@@ -133,13 +146,6 @@ def _before(lineage: Lineage) -> set[tuple[str, int]]:
     own = lineage.run.key if lineage.run else None
     steps = (run for run in lineage.steps if not run.key.startswith("statistics:"))
     return {(run.key, run.length) for run in steps if run.key != own}
-
-
-def seed_label(seed: str) -> str:
-    """torch's CPU generator keeps only a seed's low 32 bits."""
-    with contextlib.suppress(ValueError):
-        return f"seed:{int(seed.removesuffix('.0').removesuffix(',0')) % 2**32}"
-    return f"seed:{seed.casefold()}"
 
 
 def with_noise_sources(

@@ -2,22 +2,26 @@
 
 import atexit
 import os
+import re
 import shutil
 import tempfile
 import unicodedata
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 from dpmerge_core.messages import InputError, Notice, listing
-from dpmerge_core.portfolio import archive, build, limits, tables
+from dpmerge_core.portfolio import archive, build, companions, limits, tables, validation
 from dpmerge_core.portfolio.columns import Row
+from dpmerge_core.portfolio.factories import factory_from
+from dpmerge_core.portfolio.validation_arrays import NAMES
 from dpmerge_core.portfolio.values import Portfolio
 
 CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".tar", ".safetensors", ".npz")
 _VALIDATION_STEMS = ("validation", "valid", "val")
-_VALIDATION_SUFFIXES = (*tables.TEXT, *tables.EXCEL, ".npz", ".parquet", ".pt", ".zip")
+# What trainers save beside a model.
+_NOT_MODELS = re.compile(r"optimizer|scheduler|scaler|training_args|rng_state(_\d+)?")
 
 
 @dataclass
@@ -30,9 +34,19 @@ class Contents:
     others: list[Path] = field(default_factory=list)
 
 
-def load_portfolio(path: str | os.PathLike[str]) -> Portfolio:
-    """Reads a runs table, a folder, a zip or one checkpoint. Every model must have an ε."""
+Builder = str | Callable[[], object]
+
+
+def load_portfolio(
+    path: str | os.PathLike[str], *, model: Builder | Sequence[Builder] = ()
+) -> Portfolio:
+    """Reads a runs table, a folder, a zip or one checkpoint. Every model must have an ε.
+
+    `model` builds the checkpoints' nn.Module: a function, 'pkg.module:build', or several.
+    """
     path = Path(path)
+    builders = [model] if isinstance(model, str) or callable(model) else model
+    factories = tuple(map(factory_from, builders))
     try:
         base, rows, notices = discover(path)
         draft = build.build(rows, lambda name: locate(base, name, path), notices)
@@ -40,7 +54,7 @@ def load_portfolio(path: str | os.PathLike[str]) -> Portfolio:
         raise InputError(f"{error.filename or path}: {error.strerror}. Check the path.") from None
     if draft.problems:
         raise InputError("\n".join(dict.fromkeys(draft.problems.values())))
-    return replace(draft.portfolio, source=path, folder=base)
+    return replace(draft.portfolio, source=path, folder=base, factories=factories)
 
 
 def discover(path: Path) -> tuple[Path, list[Row], list[Notice]]:
@@ -68,9 +82,11 @@ def _in_folder(folder: Path, label: str) -> tuple[Path, list[Row], list[Notice]]
         )
     base = table.parent if table else folder
     files = [Path(os.path.relpath(file, base)).as_posix() for file in contents.checkpoints]
+    unused = companions.unused_settings(contents.others)
     if table is None:
-        return base, [Row(file, {"file": file}) for file in files], []
+        return base, [Row(file, {"file": file}) for file in files], unused
     rows, notices = tables.read_runs_table(table)
+    notices += unused
     rows = attach_by_name(rows, files)
     listed = {locate(base, row.cells["file"], folder) for row in rows if "file" in row.cells}
     if unlisted := [file for file in files if base / file not in listed]:
@@ -89,11 +105,13 @@ def survey(folder: Path) -> Contents:
             raise InputError(
                 f"{folder}: it holds over {limits.ARCHIVE_MEMBERS:,} files. Name the runs table."
             )
-        if not path.is_file() or archive.is_litter(path.relative_to(folder).parts):
+        if archive.is_image(path.name) or archive.is_litter(path.relative_to(folder).parts):
             continue
         if is_validation(path):
             contents.validation.append(path)
-        elif path.suffix.lower() in CHECKPOINTS:
+        elif not path.is_file():
+            continue
+        elif path.suffix.lower() in CHECKPOINTS and not _NOT_MODELS.fullmatch(path.stem):
             contents.checkpoints.append(path)
         elif _is_table(path):
             contents.tables.append(path)
@@ -111,17 +129,26 @@ def _is_table(path: Path) -> bool:
     return tables.is_runs_table(path)
 
 
+def _named_validation(path: Path) -> bool:
+    if path.stem.lower() not in _VALIDATION_STEMS:
+        return False
+    if path.is_dir():
+        return any(archive.is_image(file.name) for file in path.glob("*/*"))
+    return path.suffix.lower() in validation.SUFFIXES
+
+
 def is_validation(path: Path) -> bool:
     suffix = path.suffix.lower()
-    if path.stem.lower() in _VALIDATION_STEMS and suffix in _VALIDATION_SUFFIXES:
-        return True
-    if suffix != ".npz" or not zipfile.is_zipfile(path):
-        return False
+    if _named_validation(path) or suffix not in (".npz", ".zip"):
+        return _named_validation(path)
     try:
-        with zipfile.ZipFile(path) as arrays:
-            return any(name.lower() in ("y.npy", "y_test.npy") for name in arrays.namelist())
-    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        with zipfile.ZipFile(path) as zipped:
+            names = [n.lower() for n in zipped.namelist() if not archive.is_litter(Path(n).parts)]
+    except Exception:
         return False
+    if suffix == ".zip":
+        return any(map(archive.is_image, names)) and not any(n.endswith(CHECKPOINTS) for n in names)
+    return any({f"{x}.npy", f"{y}.npy"} <= set(names) for x, y in NAMES if x != "arr_0")
 
 
 def choose_table(found: Sequence[Path], label: str) -> Path | None:
@@ -139,11 +166,7 @@ def validation_beside(portfolio: Portfolio) -> Path | None:
 
 
 def validation_in(folder: Path) -> Path | None:
-    found = [
-        path for path in sorted(folder.iterdir())
-        if path.stem.lower() in _VALIDATION_STEMS and path.suffix.lower() in _VALIDATION_SUFFIXES
-    ]  # fmt: skip
-    return found[0] if found else None
+    return next(filter(_named_validation, sorted(folder.iterdir())), None)
 
 
 def folded(name: str) -> str:

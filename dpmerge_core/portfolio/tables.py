@@ -3,23 +3,21 @@
 import csv
 import difflib
 import json
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from dpmerge_core.messages import InputError, Notice, listing, quoted
-from dpmerge_core.portfolio import limits, text
+from dpmerge_core.portfolio import excel, limits, text
 from dpmerge_core.portfolio.columns import COLUMNS, Number, Row, column_for
+from dpmerge_core.portfolio.excel import Lines
 
 EXCEL = (".xlsx", ".xlsm")
 TEXT = (".csv", ".tsv", ".txt")
 _HEADER_WITHIN = 30
 # Here 'none' or 'NA' can be a real name.
 _FREE_TEXT = ("name", "run_id", "dataset")
-
-Lines = list[tuple[int, list[Any]]]
 
 
 def read_runs_table(path: Path) -> tuple[list[Row], list[Notice]]:
@@ -70,13 +68,17 @@ def is_runs_table(path: Path) -> bool:
     return False
 
 
-def read_sidecar(path: Path) -> tuple[Row, list[Notice]]:
-    limits.check_size(path, limits.METADATA_BYTES, "a sidecar")
+def read_json(path: Path, objects: Callable[[Any], Any] = dict) -> Any:
+    limits.check_size(path, limits.METADATA_BYTES, "a JSON file")
     try:
-        found = json.loads(text.decode(path.read_bytes(), path), object_pairs_hook=_Pairs)
+        return json.loads(text.decode(path.read_bytes(), path), object_pairs_hook=objects)
     except (ValueError, RecursionError) as error:
         reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise InputError(f"{path.name}: this is not valid JSON ({reason}). Correct it.") from None
+
+
+def read_sidecar(path: Path) -> tuple[Row, list[Notice]]:
+    found = read_json(path, _Pairs)
     if isinstance(found, list) and len(found) == 1:
         found = found[0]
     if not isinstance(found, _Pairs):
@@ -133,7 +135,7 @@ def _flatten(pairs: _Pairs, path: Path, depth: int) -> Iterable[tuple[str, Any]]
 def _readings(path: Path, most: int) -> list[Lines]:
     """The table under each separator, or each of its sheets."""
     if path.suffix.lower() in EXCEL:
-        return list(excel_sheets(path, most + 1, limits.METADATA_BYTES * 64).values())
+        return list(excel.sheets(path, most + 1, limits.METADATA_BYTES * 64).values())
     content = text.decode(path.read_bytes(), path)
     readings: list[Lines] = []
     for separator in text.SEPARATORS:
@@ -142,28 +144,6 @@ def _readings(path: Path, most: int) -> list[Lines]:
         except csv.Error:
             continue
     return readings
-
-
-def excel_sheets(path: Path, most_rows: int, most_bytes: int) -> dict[str, Lines]:
-    import openpyxl
-
-    try:
-        limits.check_archive(path, most_bytes)
-        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-            sheets = {}
-            for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
-                # Some writers state a wrong size for the sheet.
-                sheet.reset_dimensions()
-                rows = enumerate(islice(sheet.iter_rows(values_only=True), 2**20), 1)
-                filled = ((n, list(row)) for n, row in rows if any(map(_as_text, row)))
-                sheets[sheet.title] = list(islice(filled, most_rows))
-            return sheets
-    except InputError:
-        raise
-    except Exception:
-        raise InputError(
-            f"{path.name}: this is not a whole Excel workbook. Save it again as .xlsx or CSV."
-        ) from None
 
 
 def _header(lines: Lines) -> tuple[int, int]:
@@ -215,6 +195,11 @@ def _row(origin: str, pairs: Iterable[tuple[str, Any]], mark: str | None) -> Row
         name, cell = column_for(heading), _as_text(value)
         if not name or not cell or (cell.lower() in text.BLANKS and name not in _FREE_TEXT):
             continue
+        if _numeric(heading) and text.has_multiplier(heading):
+            raise InputError(
+                f"{origin}: the heading {quoted(heading)} scales its values. Write them out in "
+                "full, under a heading without that unit."
+            )
         if (number := _numeric(heading)) and isinstance(value, str):
             try:
                 cell = _as_text(text.parse_number(cell, mark, whole=number.whole))

@@ -1,20 +1,15 @@
-"""Opens checkpoint files without running anything in them, and finds the weights inside."""
+"""Finds the weights among the contents of a checkpoint file."""
 
-import argparse
-import collections
-import threading
-import warnings
-import zipfile
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import safetensors
 import torch
 
 from dpmerge_core.messages import InputError, quoted
-from dpmerge_core.portfolio import limits
+from dpmerge_core.portfolio import limits, opening
+from dpmerge_core.portfolio.opening import RESAVE
 
 Tensors = dict[str, torch.Tensor]
 
@@ -24,98 +19,21 @@ _WEIGHT_KEYS = (
     "network", "weights", "params",
 )  # fmt: skip
 _NOT_WEIGHTS = ("optim", "sched", "scaler", "rng", "random", "callback", "loop", "accountant")
-_RESAVE = "torch.save(model.state_dict(), 'model.pt')"
-# torch's list of allowed classes belongs to the whole process.
-_ALLOWING = threading.Lock()
-
-
-class StandIn:
-    """Takes the place of any class or function that a pickle names and we do not allow."""
-
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        pass
-
-    def __setstate__(self, state: object) -> None:
-        pass
+_STRAY = re.compile(r"rng|loss|seed|random|generator", re.IGNORECASE)
+_OF_A_LAYER = re.compile(r"weight|bias|kernel|lora_")
 
 
 def load_tensors(path: Path) -> Tensors:
     """The weights under the user's own names, less any wrapper prefix."""
-    return find_weights(open_checkpoint(path), path)
-
-
-def open_checkpoint(path: Path) -> Any:
-    """The file's contents. A safetensors header's metadata comes under '__metadata__'."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(9)
-        if start[8:] == b"{" and not start.startswith((b"PK\x03\x04", b"\x80\x02\x8a")):
-            with safetensors.safe_open(path, "pt") as opened:
-                tensors = {name: opened.get_tensor(name) for name in opened.offset_keys()}
-                return {"state_dict": tensors, "__metadata__": opened.metadata() or {}}
-        if not start.startswith(b"PK"):
-            return _unpickle(path, [])
-        limits.check_archive(path)
-        with zipfile.ZipFile(path) as archive:
-            names = archive.namelist()
-        if all(name.endswith(".npy") for name in names):
-            with np.load(path, allow_pickle=False) as arrays:
-                return {k: torch.from_numpy(a) for k, a in arrays.items() if a.dtype.kind in "fiub"}
-        if any(name.endswith("/constants.pkl") for name in names):
-            raise _whole_module(path)
-        return _unpickle(path, torch.serialization.get_unsafe_globals_in_checkpoint(path))
-    except InputError:
-        raise
-    except Exception as error:
-        if "torch.nn.modules" in str(error):
-            raise _whole_module(path) from None
-        raise InputError(
-            f"{path.name}: this is not a model file that can be read safely, or it is cut short. "
-            f"Copy it again, or save the weights with {_RESAVE}."
-        ) from None
-
-
-def _whole_module(path: Path) -> InputError:
-    return InputError(
-        f"{path.name}: this is a whole pickled module, and opening it would run its code. "
-        "Where you trust it, save its weights: "
-        f"torch.save(torch.load({path.name!r}, weights_only=False).state_dict(), 'weights.pt')"
-    )
-
-
-def _unpickle(path: Path, unknown: list[str]) -> Any:
-    scalar = np.float64(0).__reduce__()[0]
-    allowed: dict[str, Any] = {
-        "numpy.core.multiarray.scalar": scalar,
-        "numpy._core.multiarray.scalar": scalar,
-        "numpy.dtype": np.dtype,
-        "argparse.Namespace": argparse.Namespace,
-    }
-    for name in unknown:
-        # Lightning's hyperparameters are a dict under another name.
-        is_dict = name.endswith((".AttributeDict", ".EasyDict"))
-        allowed.setdefault(name, collections.OrderedDict if is_dict else StandIn)
-    dtypes = [type(np.dtype(code)) for code in "?bBhHiIlLqQefdUS"]
-    safe: list[Any] = [*((value, name) for name, value in allowed.items()), *dtypes]
-    try:
-        with (
-            _ALLOWING,
-            torch.serialization.safe_globals(safe),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            contents = torch.load(path, map_location="cpu", weights_only=True)
-        find_weights(contents, path)
-    except Exception:
-        if any(name.startswith("torch.nn.modules") for name in unknown):
-            raise _whole_module(path) from None
-        raise
-    return contents
+    return find_weights(opening.open_checkpoint(path), path)
 
 
 def find_weights(contents: Any, path: Path) -> Tensors:
     found = dict(_weights(contents, path, 0, set()))
     if not any(tensor.is_floating_point() and tensor.numel() for tensor in found.values()):
-        raise InputError(f"{path.name}: it holds no model weights. Save them with {_RESAVE}.")
+        if opening.holds_module(contents):
+            raise opening.whole_module(path)
+        raise InputError(f"{path.name}: it holds no model weights. Save them with {RESAVE}.")
     for name, tensor in found.items():
         plain = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta)
         if not plain or tensor.is_complex() or tensor.is_nested:
@@ -127,18 +45,18 @@ def find_weights(contents: Any, path: Path) -> Tensors:
         raise InputError(
             f"{path.name}: its tensors pass {limits.EXPANDED_BYTES >> 30} GB, the limit."
         )
-    bare = {_unwrapped(name): tensor.detach() for name, tensor in found.items()}
+    bare = {unwrapped(name): tensor.detach() for name, tensor in found.items()}
     return bare if len(bare) == len(found) else {k: t.detach() for k, t in found.items()}
 
 
-def _unwrapped(name: str) -> str:
+def unwrapped(name: str) -> str:
     *parents, leaf = name.split(".")
     return ".".join([*(part for part in parents if part not in _WRAPPERS), leaf])
 
 
 def _weights(node: Any, path: Path, depth: int, seen: set[int]) -> Iterator[tuple[str, Any]]:
     if depth > limits.NESTING:
-        raise InputError(f"{path.name}: it nests over {limits.NESTING} deep. Use {_RESAVE}.")
+        raise InputError(f"{path.name}: it nests over {limits.NESTING} deep. Use {RESAVE}.")
     if isinstance(node, list | tuple) and depth == 0 and node:
         node = node[0]
     if not isinstance(node, Mapping) or id(node) in seen:
@@ -158,6 +76,12 @@ def _weights(node: Any, path: Path, depth: int, seen: set[int]) -> Iterator[tupl
         if not any(word in key.lower() for word in _NOT_WEIGHTS)
         and (inner := list(_weights(value, path, depth + 1, seen)))
     }
+    # A batch of examples or a table of results, saved beside the layers, must not ship.
+    layers = {
+        key: inner for key, inner in groups.items() if any(_OF_A_LAYER.search(n) for n, _ in inner)
+    }
+    if layers or any(map(_OF_A_LAYER.search, loose)):
+        groups = layers
     if depth == 0 and len(groups) == 1:
         yield from next(iter(groups.values()))
         return
@@ -166,7 +90,7 @@ def _weights(node: Any, path: Path, depth: int, seen: set[int]) -> Iterator[tupl
     for key, tensor in loose.items():
         # A loss or a generator's state beside the weights has had no noise, and must not ship.
         extra = "." not in key and (
-            "rng" in key or "loss" in key or (len(loose) < len(node) and tensor.ndim == 0)
+            _STRAY.search(key) or (len(loose) < len(node) and tensor.ndim == 0)
         )
         if not extra and not (groups and depth == 0):
             yield key, tensor

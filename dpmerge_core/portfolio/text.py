@@ -64,9 +64,17 @@ def one_line(cell: str) -> str:
     return tidy(re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e]+", " ", cell))
 
 
+def has_multiplier(heading: str) -> bool:
+    """'steps (thousands)' or 'n [×1000]'."""
+    words = r"thousands?|millions?|hundreds?|tsd|mio|[km]|[x×*]? ?'?(1?000+s?|100|10\^.*|1e.*)"
+    return bool(re.search(rf"[(\[]\s*(in )?({words})\.?\s*[)\]]", heading.lower()))
+
+
 def is_decoration(cells: Iterable[str]) -> bool:
     """A row of units in brackets, or a Markdown fence or rule: it holds no value."""
     filled = [cell for cell in cells if cell]
+    if any(map(has_multiplier, filled)):
+        return False
     return all(re.fullmatch(r"[(\[]\D*[)\]]|:?---+:?|```\w*", cell) for cell in filled)
 
 

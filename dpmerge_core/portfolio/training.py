@@ -65,7 +65,7 @@ def _combined(where: str, sources: Sequence[Source]) -> Fields:
     for costlier in ("shuffle", "full"):
         if costlier in values("sampling"):
             fields["sampling"] = costlier
-    for key in ("microbatch_size", "epsilon", "delta", "rho"):
+    for key in ("microbatch_size", "gradient_accumulation_steps", "epsilon", "delta", "rho"):
         if key in fields:
             fields[key] = max(values(key))
     if others := [name for name in values("optimizer") if name not in ("sgd", "dpsgd")]:
@@ -109,6 +109,12 @@ def _dp_sgd(training: Training, where: str, sources: Sequence[Source]) -> bool:
             "Batches were Poisson-sampled, as Opacus does by default. The files do not say so, "
             "and shuffled batches would give a larger ε."
         )
+    if (times := fields.get("gradient_accumulation_steps", 1)) > 1 and "history" not in fields:
+        training.warn(
+            "gradient_accumulation",
+            f"its batch is taken to be {times} times the stated one, which raises ε. If the stated "
+            "size already counts the accumulation, clear gradient_accumulation_steps.",
+        )
     if fields.get("microbatch_size", 1) > 1:
         training.warn(
             "microbatches",
@@ -150,7 +156,17 @@ def _filled_in(said: Fields, fields: Fields) -> Fields:
     for pair in (("sample_rate", "batch_size"), ("steps", "epochs")):
         if any(key in said for key in pair) and (pair[0] == "steps" or "dataset_size" in fields):
             others = {key: value for key, value in others.items() if key not in pair}
-    return {**others, **said, "sampling": fields.get("sampling")}
+    filled = {**others, **said, "sampling": fields.get("sampling")}
+    # Accumulated batches share one noisy step. A stated size may be that of just one of them.
+    times = fields.get("gradient_accumulation_steps", 1)
+    if times > 1 and "history" not in fields:
+        for key, most in (
+            ("batch_size", filled.get("dataset_size", math.inf)),
+            ("sample_rate", 1.0),
+        ):
+            if filled.get(key, math.inf) < most:
+                filled[key] = min(filled[key] * times, most)
+    return filled
 
 
 def _stated(
@@ -172,6 +188,9 @@ def _stated(
                 continue
             how = " and ".join(filter(None, [rate_how, steps_how]))
             readings.append(((Phase(sigma, rate, steps),), how and f"Derived {how}, rounding up."))
+            if history and steps > 1.02 * count(history) and sigma > min(sigmas):
+                # The history may be the end of a resumed job, and the table its start.
+                readings.append(((Phase(sigma, rate, steps - count(history)), *history), ""))
     return readings
 
 

@@ -1,107 +1,131 @@
-"""Validation data: inputs and labels, from a table or from arrays."""
+"""Validation data: inputs and labels, from a table, arrays or folders of images."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dpmerge_core.messages import InputError, listing
-from dpmerge_core.portfolio import limits, tables
+from dpmerge_core.messages import InputError, listing, quoted
+from dpmerge_core.portfolio import limits, tables, text
 
-_ARRAY_NAMES = (
-    ("x", "y"), ("x_val", "y_val"), ("x_valid", "y_valid"), ("x_test", "y_test"),
-    ("features", "labels"), ("images", "labels"), ("inputs", "targets"), ("data", "target"),
-    ("data", "targets"), ("data", "labels"), ("arr_0", "arr_1"),
-)  # fmt: skip
+METRIC_KEYS = ("accuracy", "balanced_accuracy", "auc", "rmse")
+TABLES = (*tables.TEXT, *tables.EXCEL, ".parquet", ".pq")
+ARRAYS = (".npz", ".pt", ".pth")
+SUFFIXES = (*TABLES, *ARRAYS, ".zip")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Validation:
     file: Path
-    x: NDArray[Any]
+    x: NDArray[Any]  # numbers, or for images their files' bytes
     labels: NDArray[Any]  # numbers, or text
-    public: bool = False
     label_column: str | None = None
     features: tuple[str, ...] = ()
     # Columns that are neither the label nor inputs: ids and text.
     others: dict[str, NDArray[Any]] = field(default_factory=dict)
+    public: bool = False
+    metric: str | None = None
+    group: str | None = None
+    # The same examples before `public`, `metric` and `group` were chosen, which share its scores.
+    origin: "Validation | None" = None
+
+    @property
+    def images(self) -> bool:
+        return self.x.dtype == object
+
+    def chosen(self, *, public: bool, metric: str | None, group: str | None) -> "Validation":
+        if metric not in (None, *METRIC_KEYS):
+            raise InputError(f"metric is {quoted(metric)}. Use one of: {', '.join(METRIC_KEYS)}.")
+        columns = [*self.others, *self.features]
+        if group is not None and group not in columns:
+            alike = [name for name in columns if text.key_of(name) == text.key_of(group)]
+            if len(alike) != 1:
+                raise InputError(
+                    f"{self.file.name}: no single column is named {quoted(group)}. Choose the "
+                    f"subgroup from: {listing(map(quoted, columns), 12) or 'it has no columns'}."
+                )
+            group = alike[0]
+        found = replace(self, public=public, metric=metric, group=group, origin=self.origin or self)
+        if group and len(found.groups[0]) > limits.SUBGROUPS:
+            raise InputError(
+                f"{self.file.name}: column {quoted(group)} has over {limits.SUBGROUPS} values, too "
+                "many for subgroups. Choose another, or add a column of bands."
+            )
+        return found
+
+    @cached_property
+    def groups(self) -> tuple[list[str], NDArray[np.intp]]:
+        """The subgroups' names, and each row's subgroup."""
+        assert self.group
+        column = self.others.get(self.group)
+        column = self.x[:, self.features.index(self.group)] if column is None else column
+        values, codes = np.unique(column, return_inverse=True)
+        return [v[:80] if isinstance(v, str) else f"{v:g}" for v in values.tolist()], codes
+
+    @cached_property
+    def group_columns(self) -> list[str]:
+        """Those with few enough values, the columns that are no inputs first."""
+        inputs = dict(zip(self.features, self.x[:5000].T, strict=False))
+        columns = {name: column[:5000] for name, column in self.others.items()} | inputs
+        return [name for name, c in columns.items() if 1 < len(set(c.tolist())) <= limits.SUBGROUPS]
 
 
 def load_validation(
-    path: str | os.PathLike[str], *, label: str | None = None, public: bool = False
+    path: str | os.PathLike[str],
+    *,
+    label: str | None = None,
+    public: bool = False,
+    metric: str | None = None,
+    group: str | None = None,
 ) -> Validation:
-    """Reads a table with a label column, or an .npz with x and y."""
+    """Reads a table with a label column, arrays x and y, or class folders of images."""
     path = Path(path)
-    suffix = path.suffix.lower()
     try:
         path.stat()
-        if suffix == ".npz":
-            found = Validation(path, *_from_npz(path), public)
-        elif suffix in tables.TEXT + tables.EXCEL:
-            from dpmerge_core.portfolio.validation_table import read_validation_table
-
-            x, labels, column, features, others = read_validation_table(path, label)
-            found = Validation(path, x, labels, public, column, features, others)
-        else:
-            raise InputError(
-                f"{path.name}: validation data must be CSV, TSV, Excel (.xlsx) or .npz. "
-                "Save it as one of those."
-            )
+        found = _read(path, label)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror or error}. Check the path.") from None
     _check(found)
-    return found
+    return found.chosen(public=public, metric=metric, group=group)
 
 
-def _from_npz(path: Path) -> tuple[NDArray[Any], NDArray[Any]]:
-    try:
-        limits.check_archive(path)
-        with np.load(path, allow_pickle=False) as arrays:
-            return pick_arrays(arrays, path)
-    except InputError:
-        raise
-    except Exception:
-        raise InputError(
-            f"{path.name}: this is not a whole .npz of plain arrays. "
-            "Save it with numpy.savez(path, x=inputs, y=labels)."
-        ) from None
+def _read(path: Path, label: str | None) -> Validation:
+    suffix = path.suffix.lower()
+    if suffix == ".zip" or path.is_dir():
+        from dpmerge_core.portfolio.validation_images import read_images
 
+        return Validation(path, *read_images(path))
+    if suffix in ARRAYS:
+        from dpmerge_core.portfolio.validation_arrays import read_arrays
 
-def pick_arrays(arrays: Any, path: Path) -> tuple[NDArray[Any], NDArray[Any]]:
-    names = {str(name).lower(): name for name in arrays}
-    for x_name, y_name in _ARRAY_NAMES:
-        if x_name in names and y_name in names:
-            x, y = np.asarray(arrays[names[x_name]]), np.asarray(arrays[names[y_name]])
-            if (
-                y.ndim == 2
-                and y.shape[1] > 1
-                and np.isin(y, (0, 1)).all()
-                and (y.sum(1) == 1).all()
-            ):
-                y = y.argmax(axis=1)
-            y = y[:, 0] if y.ndim == 2 and y.shape[1] == 1 else y
-            return x[:, None] if x.ndim == 1 else x, y.astype(str) if y.dtype.kind == "S" else y
+        x, labels, others = read_arrays(path)
+        return Validation(path, x, labels, others=others)
+    if suffix in TABLES:
+        from dpmerge_core.portfolio.validation_table import read_validation_table
+
+        return Validation(path, *read_validation_table(path, label))
     raise InputError(
-        f"{path.name}: it holds {listing(arrays) or 'nothing'}, but validation data needs "
-        "x (the inputs) and y (the labels). Save the arrays under those names."
+        f"{path.name}: validation data must be CSV, TSV, Excel (.xlsx), Parquet, .npz, .pt, or a "
+        "zip of class folders of images. Save it as one of those."
     )
 
 
 def _check(data: Validation) -> None:
     name, x, labels = data.file.name, data.x, data.labels
-    if x.ndim < 2 or labels.ndim != 1 or len(x) != len(labels):
+    if x.ndim < 2 - data.images or labels.ndim != 1 or len(x) != len(labels):
         raise InputError(
             f"{name}: the inputs have shape {x.shape} and the labels {labels.shape}. "
             "Give one row of inputs and one label for each example."
         )
-    if not x.size:
-        raise InputError(f"{name}: it has no rows of numeric inputs. Add the validation examples.")
+    if not len(x) or not (x.size or data.others):
+        raise InputError(f"{name}: it has no rows of inputs. Add the validation examples.")
     if len(x) > limits.VALIDATION_ROWS:
         raise InputError(f"{name}: it has over {limits.VALIDATION_ROWS:,} rows. Use a sample.")
-    if x.dtype.kind not in "fiub" or labels.dtype.kind not in "fiubU":
+    if not (x.dtype.kind in "fiub" or data.images) or labels.dtype.kind not in "fiubU":
         raise InputError(
             f"{name}: inputs must be numbers, and labels numbers or text. Convert them."
         )

@@ -12,8 +12,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from dpmerge_core import progress
 from dpmerge_core.messages import InputError, listing, quoted
-from dpmerge_core.portfolio import limits, tables, text
+from dpmerge_core.portfolio import excel, limits, tables, text
 
 _LABELS = ("label", "labels", "target", "y", "class")
 _ID = re.compile(
@@ -35,12 +36,16 @@ def read_validation_table(
     path: Path, label: str | None
 ) -> tuple[NDArray[Any], NDArray[Any], str, tuple[str, ...], dict[str, NDArray[Any]]]:
     """The inputs, the labels, the label's column, the inputs' columns, and the other columns."""
-    frame = _from_excel(path) if path.suffix.lower() in tables.EXCEL else _from_text(path)
-    if len(frame) > limits.VALIDATION_ROWS or frame.size > limits.VALIDATION_VALUES:
-        raise InputError(
-            f"{path.name}: it has over {limits.VALIDATION_ROWS:,} rows or "
-            f"{limits.VALIDATION_VALUES:,} values, which is the limit. Use a sample."
-        )
+    suffix = path.suffix.lower()
+    read = (
+        _from_text
+        if suffix in tables.TEXT
+        else _from_excel
+        if suffix in tables.EXCEL
+        else _from_parquet
+    )
+    frame = read(path)
+    _check_size(path, *frame.shape)
     headings, frame = list(frame.columns), _without_blanks(frame)
     if frame.empty:
         raise InputError(f"{path.name}: there is no row under the header. Add the examples.")
@@ -50,7 +55,7 @@ def read_validation_table(
     texts = [column for _, column in frame.items() if not pd.api.types.is_numeric_dtype(column)]
     mark = text.decimal_mark(v for c in texts for v in c.head(2000) if isinstance(v, str))
     features, others = {}, {}
-    for name, column in frame.items():
+    for name, column in progress.track(list(frame.items()), f"Reading {path.name}…"):
         if name == label:
             continue
         numbers = None if _ID.fullmatch(text.key_of(name)) else _numbers(column, mark, path)
@@ -61,12 +66,57 @@ def read_validation_table(
     labels = _numbers(frame[label], mark, path, lenient=True)
     if labels is None:
         _refuse_gaps(frame[label], frame[label].isna().to_numpy(), path)
-        labels = _texts(frame[label])
+        labels = _texts(frame[label]).astype("U80")
     x = np.empty((len(frame), len(features)), dtype=np.float32)
     with np.errstate(over="ignore"):
         for at, numbers in enumerate(features.values()):
             x[:, at] = numbers
     return x, labels, label, tuple(features), others
+
+
+def _check_size(path: Path, rows: int, columns: int) -> None:
+    if rows > limits.VALIDATION_ROWS or rows * columns > limits.VALIDATION_VALUES:
+        raise InputError(
+            f"{path.name}: it has over {limits.VALIDATION_ROWS:,} rows or "
+            f"{limits.VALIDATION_VALUES:,} values, which is the limit. Use a sample."
+        )
+
+
+def _from_parquet(path: Path) -> pd.DataFrame:
+    """A column of equal lists, such as an embedding, becomes a column for each entry."""
+    import pyarrow as pa
+    from pyarrow import compute, parquet
+
+    try:
+        with parquet.ParquetFile(path) as file:
+            parts = [file.metadata.row_group(at) for at in range(file.num_row_groups)]
+            values = sum(p.column(at).num_values for p in parts for at in range(p.num_columns))
+            rows = file.metadata.num_rows
+            _check_size(path, rows, values // max(rows, 1))
+            table = file.read()
+        columns: dict[str, Any] = {}
+        for name, column in zip(_names(table.column_names, 0), table.columns, strict=True):
+            if pa.types.is_nested(column.type):
+                if len(compute.unique(compute.list_value_length(column))) > 1:
+                    raise InputError(
+                        f"{path.name}: the lists in column {quoted(name)} differ in length. "
+                        "Pad them."
+                    )
+                entries = compute.list_flatten(column, recursive=True).to_numpy().reshape(rows, -1)
+                columns |= {f"{name} {at}": entry for at, entry in enumerate(entries.T)}
+            elif not name.startswith("__index_level_"):
+                numeric = pa.types.is_primitive(column.type) and not pa.types.is_temporal(
+                    column.type
+                )
+                kind = pa.float64() if numeric or pa.types.is_decimal(column.type) else pa.string()
+                columns[name] = column.cast(kind, safe=False).to_pandas()
+        return pd.DataFrame(columns)
+    except InputError:
+        raise
+    except Exception:
+        raise InputError(
+            f"{path.name}: this is not a whole Parquet table of numbers and text. Save it again."
+        ) from None
 
 
 def _is_number(cell: Any) -> bool:
@@ -108,7 +158,7 @@ def _names(headings: list[str] | None, width: int) -> list[str]:
 
 
 def _from_excel(path: Path) -> pd.DataFrame:
-    sheets = tables.excel_sheets(path, limits.VALIDATION_ROWS + _SAMPLE_ROWS, 2**31).values()
+    sheets = excel.sheets(path, limits.VALIDATION_ROWS + _SAMPLE_ROWS, 2**31).values()
     lines = max(sheets, key=lambda lines: sum(len(cells) for _, cells in lines), default=[])
     if not lines:
         raise InputError(f"{path.name}: it is empty. Add the validation examples.")
@@ -200,8 +250,8 @@ def _label_column(columns: list[str], chosen: str | None, path: Path) -> str:
 
 def _texts(column: pd.Series) -> NDArray[Any]:
     codes, values = pd.factorize(column)
-    words = [f"{v:g}" if isinstance(v, float) else text.tidy(str(v))[:80] for v in values]
-    return np.array([*words, "(blank)"])[codes]
+    words = [f"{v:g}" if isinstance(v, float) else text.one_line(str(v)) for v in values]
+    return np.array([*words, "(blank)"], dtype=object)[codes]
 
 
 def _numbers(

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dpmerge_core.messages import Notice, listing
 from dpmerge_core.portfolio.columns import Fields
+from dpmerge_core.portfolio.factories import Factory
 from dpmerge_core.portfolio.facts import Checkpoint
 from dpmerge_core.steps import Run, Steps
 
@@ -38,6 +39,7 @@ class Portfolio:
     left_out: tuple[str, ...] = ()
     source: Path | None = None  # what was opened
     folder: Path | None = None  # what the file cells are relative to
+    factories: tuple[Factory, ...] = ()
 
     @property
     def names(self) -> tuple[str, ...]:

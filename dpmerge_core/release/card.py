@@ -17,11 +17,24 @@ _NOT_COVERED = """\
 - Validation data, public pretraining data, and preprocessing that was fitted on the private data.
 - Inferences about the population as a whole.
 """
+_LOAD = """\
+from safetensors.torch import load_file
+
+model.load_state_dict(load_file("model.safetensors"), strict=True)"""
+_LOAD_ADAPTER = """\
+from peft import PeftModel
+
+model = PeftModel.from_pretrained(base_model, ".")"""
 
 
 def escape_markdown(text: str) -> str:
     """Makes users' text literal: no links, images, HTML, maths or emoji codes."""
     return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(text.split()))
+
+
+def figures_in(card: str) -> list[str]:
+    """Each 'ε = …' and 'δ = …'."""
+    return re.findall(r"[εδ] = \d[\d,]*(?:\.\d+)?(?:e[+-]\d+)?", card)
 
 
 def _line(figure: Mapping[str, Any]) -> str:
@@ -58,6 +71,7 @@ def model_card(certificate: Mapping[str, Any]) -> str:
         assumptions += (
             "- Some runs are known only by a claimed guarantee, which is taken on trust.\n"
         )
+    use = _LOAD_ADAPTER if "adapter_config.json" in certificate["sha256"] else _LOAD
     return f"""\
 ---
 library_name: pytorch
@@ -82,9 +96,7 @@ Privacy unit: {escape_markdown(certificate["unit"])}.
 ## Use and check
 
 ```python
-from safetensors.torch import load_file
-
-model.load_state_dict(load_file("model.safetensors"), strict=True)
+{use}
 ```
 
 `dpmerge verify .` recomputes ε from `certificate.json`, and checks the weights' hashes.

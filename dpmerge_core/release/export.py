@@ -16,14 +16,12 @@ from dpmerge_core import steps, storage
 from dpmerge_core.accounting.figures import Figure, json_epsilon
 from dpmerge_core.evaluation import Evaluation
 from dpmerge_core.messages import InputError, Notice, Refused, round_up, show_epsilon
-from dpmerge_core.models.scoring import scorer_for
 from dpmerge_core.portfolio.validation import Validation
-from dpmerge_core.portfolio.values import Model
 from dpmerge_core.release import card, certificate, registry
 from dpmerge_core.release.certificate import Statement
 from dpmerge_core.release.plan import Plan, is_lottery, plan_export
+from dpmerge_core.release.weights import write_weights
 
-WEIGHT_FILES = ("model.safetensors", "model.pt")
 RECORD_VERSION = 1
 
 
@@ -41,10 +39,13 @@ def export(
     out: Path,
     *,
     target: float | None = None,
-    validation: Validation | None = None,
     acknowledge: Collection[str] = (),
 ) -> Release:
-    portfolio, merge = evaluation.portfolio, evaluation.merge
+    portfolio, merge, validation = (
+        evaluation.portfolio,
+        evaluation.merge,
+        evaluation.scorer.validation,
+    )
     models, weights = merge.chosen(portfolio)
     with registry.opened() as record:
         plan = _approved(plan_export(evaluation, target, record), acknowledge)
@@ -66,7 +67,7 @@ def export(
                 alone = Statement((models[0].steps,), (1.0,), evaluation.delta)
                 statement = replace(statement, released=at) if draw.first else alone
             public = Path(scratch, "public")
-            files = _write_weights(public, models, weights)
+            files = write_weights(public, models, weights)
             with registry.opened() as record:
                 _approved(plan_export(evaluation, target, record), acknowledge)
                 document = _certificate(evaluation, statement, record.run_keys(portfolio), files)
@@ -131,23 +132,6 @@ def _check_destination(out: Path, request: str) -> None:
         raise InputError(f"{out}: it already holds other files. Choose a new or empty folder.")
 
 
-def _write_weights(
-    folder: Path, models: Sequence[Model], weights: Sequence[float]
-) -> dict[str, str]:
-    import torch
-    from safetensors.torch import save_file
-
-    from dpmerge_core.models import averaging
-
-    folder.mkdir()
-    # Fresh tensors: a view would carry the rest of its storage into the file.
-    tensors = averaging.average(models, weights)
-    torch.save(tensors, folder / "model.pt")
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    shutil.copymode(folder / "model.pt", folder / "model.safetensors")
-    return {name: storage.sha256(folder / name) for name in WEIGHT_FILES}
-
-
 def _certificate(
     evaluation: Evaluation, statement: Statement, keys: dict[str, str], files: dict[str, str]
 ) -> dict[str, Any]:
@@ -169,11 +153,11 @@ def _record(
     acknowledge: Collection[str],
 ) -> dict[str, Any]:
     portfolio = evaluation.portfolio
-    singles = scorer_for(portfolio, validation).singles()
+    singles, metric = evaluation.scorer.singles(), evaluation.scorer.metric
     accepted = [notice for notice in (*plan.required, *plan.optional) if notice.code in acknowledge]
     summary = replace(evaluation, warnings=(*evaluation.warnings, *plan.warnings)).to_json()
     for model, entry in zip(portfolio.models, summary["models"], strict=True):
-        entry["accuracy"] = singles[model].value if model in singles else None
+        entry[metric.key] = metric.sign * singles[model].value if model in singles else None
         entry["metadata"] = {k: json_epsilon(v) for k, v in model.fields.items() if k != "history"}
         if model.file:
             entry |= {
@@ -212,6 +196,10 @@ def _command(
         words += ["--validation", str(validation.file)]
         words += ["--label", validation.label_column] if validation.label_column else []
         words += ["--public-validation"] if validation.public else []
+        for flag, value in (("--metric", validation.metric), ("--group", validation.group)):
+            words += [flag, value] if value else []
+    for factory in evaluation.portfolio.factories:
+        words += ["--model", factory.name]
     for notice in accepted:
         words += ["--acknowledge", notice.code]
     return shlex.join([*words, "--out", "export"])

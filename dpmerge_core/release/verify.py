@@ -12,8 +12,8 @@ from dpmerge_core import storage
 from dpmerge_core.accounting.figures import Figure
 from dpmerge_core.messages import InputError, listing
 from dpmerge_core.portfolio import limits, text
-from dpmerge_core.release import certificate
-from dpmerge_core.release.export import WEIGHT_FILES
+from dpmerge_core.release import card, certificate
+from dpmerge_core.release.weights import ADAPTER_FILES, WEIGHT_FILES
 
 # Round-off differs between machines in the seventh digit.
 _BELOW = 1 - 2e-6
@@ -50,11 +50,13 @@ def verify(path: str | os.PathLike[str]) -> Verification:
             p for key, figure in recomputed.items() for p in _compare(key, document[key], figure)
         ]
         hashes = {name: document["sha256"][name] for name in WEIGHT_FILES}
-    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        hashes |= {n: document["sha256"][n] for n in ADAPTER_FILES if n in document["sha256"]}
+        problems += _card_problems(file.with_name("README.md"), document)
+    except (KeyError, TypeError, ValueError, OverflowError, AttributeError) as error:
         fault = f"{error} is missing" if isinstance(error, KeyError) else error
         raise InputError(f"{file}: the certificate is damaged ({fault}). Get it again.") from None
-    present = tuple(name for name in WEIGHT_FILES if (file.parent / name).is_file())
-    if not present:
+    present = tuple(name for name in hashes if (file.parent / name).is_file())
+    if not any(name.endswith((".pt", ".safetensors")) for name in present):
         problems.append(f"Neither of {listing(WEIGHT_FILES)} is beside the certificate.")
     problems += [
         f"{name} is not the file that was certified: its hash differs."
@@ -77,6 +79,21 @@ def _read(file: Path) -> Mapping[str, Any]:
             f"{file}: its format_version is not one that this dpmerge reads. Upgrade dpmerge."
         )
     return document
+
+
+def _card_problems(path: Path, document: Mapping[str, Any]) -> list[str]:
+    """People add to the card, so only its figures are held to the certificate."""
+    if not path.is_file() or path.stat().st_size > limits.METADATA_BYTES:
+        return []
+    found, written = (
+        card.figures_in(t)
+        for t in (text.decode(path.read_bytes(), path), card.model_card(document))
+    )
+    return [
+        f"README.md states {figure}, which the certificate does not."
+        for figure in found
+        if figure not in written
+    ]
 
 
 def _compare(key: str, stated: Mapping[str, Any], figure: Figure) -> list[str]:

@@ -9,14 +9,15 @@ from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
-from dpmerge_core import storage
+from dpmerge_core import progress, storage
 from dpmerge_core.messages import InputError, listing, quoted
-from dpmerge_core.portfolio import archive, build, limits, sources, tables
+from dpmerge_core.portfolio import archive, build, companions, limits, sources, tables
 from dpmerge_core.portfolio.columns import Row
 from dpmerge_core.portfolio.sources import folded
-from dpmerge_core.portfolio.validation import load_validation
+from dpmerge_core.portfolio.validation import TABLES, load_validation
 from dpmerge_core.portfolio.validation_table import NoLabelColumn
-from dpmerge_core.workspace.store import OWN, Workspace
+from dpmerge_core.workspace import packing
+from dpmerge_core.workspace.store import OWN, Scoring, Workspace
 
 Upload = tuple[str, BinaryIO]
 
@@ -49,6 +50,8 @@ def add_files(workspace: Workspace, uploads: Iterable[Upload]) -> Report:
         with staged(workspace, uploads) as stage:
             loose = [path for path in stage.iterdir() if path.is_file()]
             for path in loose:
+                if path.suffix.lower() == packing.SUFFIX:
+                    raise InputError(f"{path.name} is a saved workspace. Open it under Workspace.")
                 if path.suffix.lower() == ".zip" and not sources.is_validation(path):
                     archive.unpack(path, _free(stage / path.stem))
                     path.unlink()
@@ -72,15 +75,27 @@ def set_validation(workspace: Workspace, path: Path) -> None:
         )
     shutil.rmtree(workspace.validation_folder, ignore_errors=True)
     workspace.validation_folder.mkdir(parents=True)
-    shutil.copyfile(path, workspace.validation_folder / path.name)
+    target = workspace.validation_folder / path.name.replace(":", "_").replace("\\", "_")
+    if path.is_dir():
+        target = Path(shutil.make_archive(str(target), "zip", path))
+    else:
+        shutil.copyfile(path, target)
     state = workspace.state
-    state.validation_file, state.validation_label, state.validation_public = path.name, label, False
+    state.validation_file, state.validation_label, state.validation_public = (
+        target.name,
+        label,
+        False,
+    )
+    state.scorings[OWN] = Scoring()
     state.source = OWN
     workspace.save()
 
 
 def import_portfolio(workspace: Workspace, path: Path) -> None:
     """Copies in a portfolio from the operator's own disk, for `dpmerge app PORTFOLIO`."""
+    if path.suffix.lower() == packing.SUFFIX:
+        packing.unpack(workspace, path)
+        return
     base, rows, workspace.state.notices = sources.discover(path)
     workspace.files.mkdir(parents=True, exist_ok=True)
     copied = []
@@ -89,14 +104,23 @@ def import_portfolio(workspace: Workspace, path: Path) -> None:
             known = file.suffix.lower() in sources.CHECKPOINTS
             target = _free(workspace.files / (file.name if known else f"{file.name}.pt"))
             shutil.copyfile(file, target)
-            if sidecar := build.sidecar_of(file):
-                shutil.copyfile(sidecar, target.with_suffix(".json"))
+            _copy_companions(file, target)
             row = replace(row, cells={"name": name, **row.cells, "file": target.name})
         copied.append(row)
     workspace.state.source = OWN
     workspace.set_rows(copied)
     if validation := sources.validation_in(base):
         set_validation(workspace, validation)
+
+
+def _copy_companions(file: Path, target: Path) -> None:
+    pairs = [
+        (companions.sidecar_of(file), companions.sidecar_of(target) or target.with_suffix(".json")),
+        (companions.adapter_config_path(file), companions.adapter_config_path(target)),
+    ]
+    for source, copy in pairs:
+        if source and copy and source.is_file():
+            shutil.copyfile(source, copy)
 
 
 def _free(path: Path, same_as: Path | None = None) -> Path:
@@ -124,12 +148,14 @@ class _Intake:
         table = sources.choose_table(contents.tables, "The upload")
         incoming, notices = tables.read_runs_table(table) if table else ([], state.notices)
         sidecars = self._sort_others()
+        notices = list(dict.fromkeys([*notices, *companions.unused_settings(contents.others)]))
         if len(contents.checkpoints) > limits.MODELS:
             raise InputError(
                 f"The upload has over {limits.MODELS} checkpoints, which is the limit."
             )
         self._prune()
-        for path in contents.checkpoints:
+        self._refuse_namesakes(incoming, sidecars)
+        for path in progress.track(contents.checkpoints, "Checking the checkpoints…"):
             self._store_checkpoint(path, sidecars)
         for sidecar in sidecars:
             self._store_late_sidecar(sidecar)
@@ -161,13 +187,16 @@ class _Intake:
             self.contents.checkpoints
         )
         sidecars, unused = [], self.contents.validation[1:]
+        configs = {companions.adapter_config_path(path) for path in self.contents.checkpoints}
         for path in self.contents.others:
             suffix = path.suffix.lower()
             paired = folded(str(path.with_suffix(""))) in {folded(str(stem)) for stem in stems}
-            if suffix == ".json" and (paired or path in self.loose):
+            if path in configs:
+                tables.read_json(path)
+            elif suffix == ".json" and (paired or path in self.loose):
                 tables.read_sidecar(path)
                 sidecars.append(path)
-            elif path in self.loose and suffix in (*tables.TEXT, *tables.EXCEL, ".xls", ".ods"):
+            elif path in self.loose and suffix in (*TABLES, ".xls", ".ods"):
                 self._take_as_validation(path)
             elif path in self.loose:
                 self.report.errors.append(
@@ -198,6 +227,21 @@ class _Intake:
             ) from None
         self.contents.validation.append(path)
 
+    def _refuse_namesakes(self, incoming: Sequence[Row], sidecars: Sequence[Path]) -> None:
+        """Metadata that comes alone must not land on the wrong one of two files of its name."""
+        fresh = {folded(path.stem) for path in self.contents.checkpoints}
+        named = [row.cells.get("file") or row.cells.get("name", "") for row in incoming]
+        named += [path.stem for path in sidecars]
+        for name in named:
+            files = [name, *(name + suffix for suffix in sources.CHECKPOINTS)]
+            same = next(filter(None, map(self.workspace.namesakes, files)), [])
+            told_apart = {folded(file) for file in same} <= set(map(folded, named))
+            if same and not told_apart and PurePosixPath(folded(name)).stem not in fresh:
+                raise InputError(
+                    f"Different files were uploaded as {quoted(name)}: they are {listing(same)} "
+                    "here. Upload the metadata together with its checkpoint, or type it in."
+                )
+
     def _prune(self) -> None:
         """Deletes the files of rows that were removed and that undo can no longer bring back."""
         used = {folded(row.cells.get("file", "")) for row in self.workspace.state.rows}
@@ -206,14 +250,14 @@ class _Intake:
         }
         for name in self.workspace.checkpoints():
             if folded(name) not in used:
-                if sidecar := build.sidecar_of(self.workspace.files / name):
+                if sidecar := companions.sidecar_of(self.workspace.files / name):
                     sidecar.unlink()
                 (self.workspace.files / name).unlink()
 
     def _store_checkpoint(self, path: Path, sidecars: list[Path]) -> None:
         from dpmerge_core.portfolio.checkpoint import read_checkpoint
 
-        sidecar = build.sidecar_of(path)
+        sidecar = companions.sidecar_of(path)
         sidecars[:] = [other for other in sidecars if other != sidecar]
         inside = path.relative_to(self.stage)
         target = _free(self.workspace.files / inside, same_as=path)
@@ -224,8 +268,7 @@ class _Intake:
             return
         target.parent.mkdir(parents=True, exist_ok=True)
         path.replace(target)
-        if sidecar:
-            shutil.copyfile(sidecar, build.sidecar_of(target) or target.with_suffix(".json"))
+        _copy_companions(path, target)
         self.stored[folded(inside.as_posix())] = target.relative_to(self.workspace.files).as_posix()
         self.report.added.append(path.name)
 
@@ -240,7 +283,7 @@ class _Intake:
                 f"{path.stem}.pt. It was not used. Rename it, or upload the two together."
             )
             return
-        shutil.copyfile(path, build.sidecar_of(owners[0]) or owners[0].with_suffix(".json"))
+        shutil.copyfile(path, companions.sidecar_of(owners[0]) or owners[0].with_suffix(".json"))
         self.report.added.append(path.name)
 
     def _renamed(self, row: Row, folder: str) -> Row:

@@ -3,19 +3,27 @@
 import json
 import re
 import secrets
+import shutil
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Literal
 
-from dpmerge_core import storage
+import pydantic
+from pydantic import Field
+
+from dpmerge_core import demo, storage
 from dpmerge_core.messages import InputError, Notice
-from dpmerge_core.portfolio import build, sources, tables
+from dpmerge_core.portfolio import archive, build, limits, sources, tables
 from dpmerge_core.portfolio.build import Draft
-from dpmerge_core.portfolio.columns import Row
-from dpmerge_core.portfolio.validation import Validation, load_validation
+from dpmerge_core.portfolio.columns import COLUMNS, Row
+from dpmerge_core.portfolio.validation import METRIC_KEYS
 
 FORMAT = "dpmerge-workspace"
 FORMAT_VERSION = 1
+STATE_FILE = "workspace.json"
 OWN = "own"
+
+Share = Annotated[float, Field(ge=0, le=1)]
 
 
 def new_token() -> str:
@@ -30,11 +38,19 @@ def is_token(text: object) -> bool:
 class Settings:
     """Where the Merge page's controls stand. `weights` holds the ticked models."""
 
-    target: float
-    method: str = "lc"
-    weights: dict[str, float] = field(default_factory=dict)
-    delta: float = 1e-5
-    basis: str = "certified"
+    target: Annotated[float, Field(ge=0, le=1e9)]
+    method: Literal["lc", "rs"] = "lc"
+    weights: dict[str, Share] = field(default_factory=dict)
+    delta: Annotated[float, Field(ge=1e-30, le=0.5)] = 1e-5
+    basis: Literal["certified", "stepwise"] = "certified"
+
+
+@dataclass
+class Scoring:
+    """How one portfolio is judged."""
+
+    metric: str | None = None
+    group: str | None = None
 
 
 @dataclass
@@ -46,20 +62,57 @@ class State:
     validation_file: str | None = None
     validation_label: str | None = None
     validation_public: bool = False
+    # These are by source.
     settings: dict[str, Settings] = field(default_factory=dict)
+    scorings: dict[str, Scoring] = field(default_factory=dict)
+
+    @property
+    def scoring(self) -> Scoring:
+        return self.scorings.setdefault(self.source, Scoring())
 
 
-def state_from_json(document: dict[str, Any]) -> State:
-    def rows(entries: list[Any]) -> list[Row]:
-        return [Row(**entry) for entry in entries]
+_STATE = pydantic.TypeAdapter(State)
 
-    known = {key: value for key, value in document.items() if not key.startswith("format")}
-    state = State(**known)
-    state.rows = rows(state.rows)
-    state.previous_rows = None if state.previous_rows is None else rows(state.previous_rows)
-    state.notices = [Notice(**entry) for entry in document["notices"]]
-    state.settings = {name: Settings(**entry) for name, entry in document["settings"].items()}
-    return state
+
+def state_to_json(state: State) -> str:
+    return json.dumps(
+        {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(state)}, indent=1
+    )
+
+
+def read_state(path: Path, label: str) -> State:
+    """A saved workspace may come from anyone, so every field is checked."""
+    limits.check_size(path, 16 * limits.METADATA_BYTES, "a workspace's state")
+    try:
+        document = json.loads(path.read_bytes())
+        if document["format"] != FORMAT or not document["format_version"] <= FORMAT_VERSION:
+            raise ValueError("a newer dpmerge, or another program, wrote it")
+        state = _STATE.validate_python(document)
+        _check(state)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        fault = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        fault = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+    else:
+        return state
+    raise InputError(
+        f"{label}: this workspace cannot be read ({fault}). Upgrade dpmerge, or use another copy."
+    )
+
+
+def _check(state: State) -> None:
+    rows = [*state.rows, *(state.previous_rows or ())]
+    if unknown := {key for row in rows for key in row.cells} - COLUMNS.keys():
+        raise ValueError(f"there is no column {min(unknown)}")
+    if state.source not in (OWN, *demo.DEMOS):
+        raise ValueError("source is unknown")
+    if any(one.metric not in (None, *METRIC_KEYS) for one in state.scorings.values()):
+        raise ValueError("metric is unknown")
+    if (name := state.validation_file) is not None:
+        inside = archive.safe_path(name)
+        if inside is None or inside.name != name:
+            raise ValueError("validation_file is not a plain file name")
 
 
 class Workspace:
@@ -67,25 +120,21 @@ class Workspace:
         self.folder = storage.home() / "workspaces" / name
         self.files = self.folder / "files"
         self.validation_folder = self.folder / "validation"
-        self.state_file = self.folder / "workspace.json"
-        self.state = self._read() if self.state_file.exists() else State()
-
-    def _read(self) -> State:
-        try:
-            document = json.loads(self.state_file.read_bytes())
-            if document["format_version"] > FORMAT_VERSION:
-                raise ValueError("a newer dpmerge wrote it")
-            return state_from_json(document)
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(
-                f"{self.state_file}: cannot be read ({error}). Upgrade dpmerge, or move the file "
-                "away to start afresh."
-            ) from None
+        self.state_file = self.folder / STATE_FILE
+        exists = self.state_file.exists()
+        self.state = read_state(self.state_file, str(self.state_file)) if exists else State()
 
     def save(self) -> None:
         self.files.mkdir(parents=True, exist_ok=True)
-        document = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self.state)}
-        storage.write_atomically(self.state_file, json.dumps(document, indent=1))
+        storage.write_atomically(self.state_file, state_to_json(self.state))
+
+    def delete(self) -> None:
+        """Removes all of this user's workspaces: `dpmerge app PORTFOLIO` makes further ones."""
+        token = self.folder.name.partition("-")[0]
+        for folder in self.folder.parent.glob("*"):
+            if folder.name.partition("-")[0] == token:
+                shutil.rmtree(folder)
+        self.state = State()
 
     def set_rows(self, rows: list[Row]) -> None:
         """Replaces the table. The one before stays, with its files, for `undo`."""
@@ -103,17 +152,35 @@ class Workspace:
         found = (p for p in self.files.rglob("*") if p.suffix.lower() in sources.CHECKPOINTS)
         return sorted(path.relative_to(self.files).as_posix() for path in found if path.is_file())
 
+    def namesakes(self, file: str) -> list[str]:
+        """The models' files that were uploaded under this name: 'a.pt', 'a (2).pt', …"""
+
+        def first_name(name: str) -> str:
+            return re.sub(r" \(\d+\)(?=\.\w+$)", "", sources.folded(name).rpartition("/")[2])
+
+        files = [row.cells["file"] for row in self.state.rows if "file" in row.cells]
+        same = [
+            name for name in files if first_name(name) == sources.folded(file).rpartition("/")[2]
+        ]
+        return same if len({name.rpartition("/")[2] for name in same}) > 1 else []
+
     def draft(self) -> Draft:
         # Cells are looked up in this list, so they can name no file outside the workspace.
         known = {sources.folded(name): self.files / name for name in self.checkpoints()}
-        draft = build.build(
-            self.state.rows, lambda name: known.get(sources.folded(name)), self.state.notices
-        )
-        return replace(draft, portfolio=replace(draft.portfolio, source=self.files / "runs.csv"))
-
-    def validation(self) -> Validation | None:
-        state = self.state
-        if state.validation_file is None:
-            return None
-        path = self.validation_folder / state.validation_file
-        return load_validation(path, label=state.validation_label, public=state.validation_public)
+        rows = self.state.rows
+        draft = build.build(rows, lambda name: known.get(sources.folded(name)), self.state.notices)
+        notices = list(draft.portfolio.notices)
+        files = {
+            n: row.cells.get("file", "") for n, row in zip(build.names_of(rows), rows, strict=True)
+        }
+        waiting = {files[name] for name in draft.problems}
+        for name, file in files.items():
+            if name not in draft.problems and (later := waiting & set(self.namesakes(file))):
+                message = (
+                    f"{name} is the first file that was uploaded as {file}. A different one came "
+                    f"later, and is {min(later)}. If the row describes that one, change its "
+                    "file cell."
+                )
+                notices.append(Notice("same_file_name", message))
+        portfolio = replace(draft.portfolio, source=self.files / "runs.csv", notices=tuple(notices))
+        return replace(draft, portfolio=portfolio)

@@ -1,0 +1,57 @@
+"""The tensors that a network runs on: a checkpoint over its frozen base, with LoRA folded in."""
+
+import re
+from collections.abc import Sequence
+
+from dpmerge_core.models import Unscorable, averaging, lora
+from dpmerge_core.portfolio.tensors import Tensors
+from dpmerge_core.portfolio.values import Model, Portfolio
+
+# Lightning saves the loss function's buffers with the network.
+_OF_THE_LOSS = re.compile(r"(criterion|loss\w*)\.(pos_)?weight")
+
+
+def _runs(key: str) -> bool:
+    return not (lora.is_spare(key) or _OF_THE_LOSS.fullmatch(key))
+
+
+def base_of(model: Model, portfolio: Portfolio) -> Model | None:
+    """The parent whose file holds what this one's leaves out."""
+    parent = next((m for m in portfolio.models if m.name in model.ancestors[-1:]), None)
+    if parent is None or parent.checkpoint is None:
+        return None
+    own = {lora.plain_name(key) for key in lora.shapes_of(model) if _runs(key)}
+    return parent if own < shapes(parent, portfolio).keys() else None
+
+
+def shapes(model: Model, portfolio: Portfolio) -> dict[str, tuple[int, ...]]:
+    base = base_of(model, portfolio)
+    own = {lora.plain_name(k): shape for k, shape in lora.shapes_of(model).items() if _runs(k)}
+    return (shapes(base, portfolio) if base else {}) | own
+
+
+def tensors(
+    models: Sequence[Model],
+    weights: Sequence[float],
+    portfolio: Portfolio,
+    preloaded: Tensors,
+    load: averaging.Load,
+) -> Tensors:
+    """`preloaded` is what the network's own module holds."""
+    first, merged = models[0], averaging.average(models, weights, load)
+    base = base_of(first, portfolio)
+    found = tensors([base], [1.0], portfolio, preloaded, load) if base else {}
+    for key in filter(_runs, merged):
+        tensor = merged[key]
+        found[lora.plain_name(key)] = tensor.float() if tensor.is_floating_point() else tensor
+    for adapter in lora.adapters(lora.shapes_of(first)):
+        weight = found.get(adapter.target, preloaded.get(adapter.target))
+        if weight is None:
+            raise Unscorable(
+                "it holds adapters without their base. Add the base's checkpoint, and name it in "
+                "the parent column."
+            )
+        a, b = merged[adapter.a], merged[adapter.b]
+        scale = lora.scale(first, len(a)) if len(models) == 1 else 1.0
+        found[adapter.target] = weight + scale * lora.update(adapter, a, b, weight.shape, first)
+    return found

@@ -1,0 +1,70 @@
+"""Workspace: save everything as one file, open such a file, or delete it all."""
+
+import streamlit as st
+
+from dpmerge_core.messages import InputError
+from dpmerge_core.workspace import intake, packing
+from dpmerge_ui import state, words
+
+space = state.workspace()
+if done := st.session_state.pop("workspace_done", None):
+    st.success(done, icon=":material/check_circle:")
+st.markdown(
+    "Your models, metadata, validation data and settings are kept on the machine that runs "
+    "dpmerge, for this browser alone. A refresh or a restart loses nothing."
+)
+saving, opening, deleting = st.columns(3, border=True)
+
+with saving:
+    st.subheader("Save", anchor=False)
+    st.markdown(
+        "One file with all of it, to keep or to hand to a colleague. It holds **every model and "
+        "any seeds**, so treat it like the training data."
+    )
+
+    def packed() -> bytes:
+        space.save()
+        path = space.folder / f"saved{packing.SUFFIX}"
+        try:
+            packing.pack(space, path)
+            return path.read_bytes()
+        finally:
+            path.unlink(missing_ok=True)
+
+    st.download_button(
+        "Save the workspace", packed, f"workspace{packing.SUFFIX}", "application/octet-stream",
+        type="primary", icon=":material/download:", on_click="ignore",
+    )  # fmt: skip
+
+with opening:
+    st.subheader("Open", anchor=False)
+    st.markdown("A saved workspace **replaces** what is here now. Save that first if you need it.")
+    file = st.file_uploader(
+        "A saved workspace",
+        key=f"saved:{st.session_state.get('opened', 0)}",
+        label_visibility="collapsed",
+    )
+    if st.button("Open it", disabled=file is None) and file:
+        try:
+            with intake.staged(space, [(file.name, file)]) as stage:
+                packing.unpack(space, next(path for path in stage.rglob("*") if path.is_file()))
+        except InputError as error:
+            words.fail([str(error)])
+        else:
+            opened = st.session_state.get("opened", 0) + 1
+            state.forget()
+            st.session_state.update(opened=opened, workspace_done="The workspace is open.")
+            st.rerun()
+
+with deleting:
+    st.subheader("Delete", anchor=False)
+    st.markdown(
+        "Removes your uploads and settings from this machine, for good. The record of exports "
+        "stays: it holds hashes and training parameters, and no weights or data."
+    )
+    with st.popover("Delete my uploads", icon=":material/delete:"):
+        if st.button("Yes, delete them", type="primary"):
+            space.delete()
+            state.forget()
+            st.session_state["workspace_done"] = "Your uploads and settings are deleted."
+            st.rerun()
