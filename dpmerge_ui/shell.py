@@ -6,7 +6,6 @@ import streamlit as st
 from starlette.datastructures import MutableHeaders
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-from streamlit.delta_generator import DeltaGenerator
 
 from dpmerge_core import progress
 from dpmerge_core.messages import InputError, Refused
@@ -28,20 +27,15 @@ def run(pages: Path) -> None:
         ],
         position="top",
     )
-    bar: list[DeltaGenerator] = []
-
-    def show(share: float, text: str) -> None:
-        # At the foot of the window, where it moves nothing else as it comes and goes.
-        bar[:] = bar or [st.bottom.empty()]
-        bar[0].progress(share, escape_markdown(text))
-
-    try:
-        with progress.reported_to(show):
-            page.run()
-    except (InputError, Refused) as error:
-        st.error(escape_markdown(str(error)))
-    for slot in bar:
-        slot.empty()
+    frame = st.container(gap=None)
+    bar = frame.empty()
+    with frame.container():
+        try:
+            with progress.reported_to(lambda done, text: bar.progress(done, escape_markdown(text))):
+                page.run()
+        except (InputError, Refused) as error:
+            st.error(escape_markdown(str(error)))
+    bar.empty()
 
 
 def show_error(error: Exception) -> bool:

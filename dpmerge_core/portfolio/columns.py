@@ -210,6 +210,9 @@ def parse_row(row: Row, who: str) -> Fields:
         except ValueError as error:
             raise InputError(f"{where}: {name} {quoted(text)} {error}.") from None
 
+    # An accountant that saw no step says nothing of how the weights were trained.
+    if fields.get("history") == ():
+        del fields["history"]
     if fields.get("records_per_person", 1) > 1:
         raise InputError(
             f"{where}: records_per_person above 1 raises ε, and is not supported yet. "
