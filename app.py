@@ -6,6 +6,7 @@ import streamlit as st
 from starlette.middleware import Middleware
 
 from dpmerge_ui import shell
+from dpmerge_ui.live.routes import routes
 
 
 def main() -> None:
@@ -14,6 +15,7 @@ def main() -> None:
 
 app = st.App(
     main,
+    routes=routes(),
     middleware=[Middleware(shell.WorkspaceCookie)],
     on_script_error=shell.show_error,
 )

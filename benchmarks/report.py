@@ -1,10 +1,16 @@
 """What the benchmarks share: a table of results against targets, and a home that is thrown away."""
 
 import os
+import resource
+import statistics
+import sys
 import tempfile
-from collections.abc import Iterator
+import timeit
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+import dpmerge
 
 
 @contextmanager
@@ -34,3 +40,26 @@ class Report:
         print(
             f"| {what} | {shown} | {target}{'' if met else ', **missed**'} | {source} |", flush=True
         )
+
+
+def median_seconds(work: Callable[[], object], repeats: int) -> float:
+    return statistics.median(timeit.repeat(work, number=1, repeat=repeats))
+
+
+def peak_bytes() -> int:
+    """This process's largest resident size so far."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
+def portfolio_of(phases: Iterable[tuple[float, float, int]]) -> dpmerge.Portfolio:
+    """Runs of plain SGD with these (σ, q, T), and no files."""
+    lines = ["name,sigma,q,steps,lr,clip,optimizer"]
+    lines += [
+        f"m{at},{sigma!r},{rate!r},{steps},1,1,sgd"
+        for at, (sigma, rate, steps) in enumerate(phases)
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "runs.csv").write_text("\n".join(lines))
+        return dpmerge.load_portfolio(folder)

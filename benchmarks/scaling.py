@@ -1,7 +1,6 @@
 """Memory and time against the size of the job, as ratios: python benchmarks/scaling.py"""
 
 import multiprocessing
-import resource
 import sys
 import tempfile
 import time
@@ -10,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from report import Report, scratch_home
+from report import Report, peak_bytes, scratch_home
 from safetensors.torch import save_file
 
 import dpmerge
@@ -27,17 +26,11 @@ def write_models(folder: Path, suffix: str, dtype: torch.dtype) -> None:
     (folder / "runs.csv").write_text(HEADER + "".join(rows))
 
 
-def peak() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
-
-
 def peak_above_idle(folder: Path) -> int:
     """Reads, averages and exports. Mapped pages of the files count too."""
-    idle = peak()
+    idle = peak_bytes()
     dpmerge.export(dpmerge.load_portfolio(folder), dpmerge.Merge("lc", [1] * 5), folder / ".out")
-    return peak() - idle
+    return peak_bytes() - idle
 
 
 def seconds_to_score(folder: Path, suffix: str, rows: int) -> float:

@@ -1,8 +1,9 @@
 """Merge differentially private models to meet a new ε. docs/api.md lists what stays stable."""
 
 from dpmerge_core.accounting.figures import Figure
-from dpmerge_core.api import account, export
+from dpmerge_core.api import account, export, solve
 from dpmerge_core.evaluation import Evaluation
+from dpmerge_core.frontier.solution import Solution
 from dpmerge_core.merge import Merge
 from dpmerge_core.messages import InputError, Refused
 from dpmerge_core.portfolio.sources import load_portfolio
@@ -20,6 +21,7 @@ __all__ = [
     "Portfolio",
     "Refused",
     "Release",
+    "Solution",
     "Validation",
     "Verification",
     "account",
@@ -27,5 +29,6 @@ __all__ = [
     "load_portfolio",
     "load_validation",
     "record",
+    "solve",
     "verify",
 ]

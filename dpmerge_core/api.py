@@ -5,14 +5,19 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from dpmerge_core.accounting.figures import DEFAULT_DELTA
+from dpmerge_core.accounting.figures import DEFAULT_DELTA, check_delta
 from dpmerge_core.evaluation import Evaluation, evaluate
-from dpmerge_core.merge import Merge
+from dpmerge_core.frontier import solver
+from dpmerge_core.frontier.measures import Epsilon, HitRate
+from dpmerge_core.frontier.solution import Solution
+from dpmerge_core.merge import METHODS, Merge
+from dpmerge_core.messages import InputError
+from dpmerge_core.models.scoring import scorer_for
 from dpmerge_core.portfolio.validation import Validation
 from dpmerge_core.portfolio.values import Portfolio
 from dpmerge_core.release import export as exporting
 from dpmerge_core.release.export import Release
-from dpmerge_core.release.plan import history_warnings
+from dpmerge_core.release.plan import check_target, history_warnings
 
 
 def account(
@@ -25,6 +30,51 @@ def account(
     """The merge's ε and accuracy, with their warnings and assumptions. It releases nothing."""
     evaluation = evaluate(portfolio, merge, delta=delta, validation=validation)
     return replace(evaluation, warnings=(*evaluation.warnings, *history_warnings(evaluation)))
+
+
+def solve(
+    portfolio: Portfolio,
+    *,
+    epsilon: float | None = None,
+    accuracy: float | None = None,
+    hit_rate: float | None = None,
+    false_alarms: float = 0.01,
+    method: str | None = None,
+    basis: str = "certified",
+    delta: float = DEFAULT_DELTA,
+    validation: Validation | None = None,
+) -> Solution:
+    """The most accurate merge within `epsilon` or `hit_rate`, or the most private with `accuracy`.
+
+    `accuracy` is in the validation data's metric. An unreachable goal gets the nearest merge.
+    """
+    check_delta(delta)
+    check_target(epsilon)
+    if [epsilon, accuracy, hit_rate].count(None) != 2:
+        raise InputError("Give one goal: epsilon, accuracy or hit rate.")
+    if method not in (None, *METHODS) or basis not in ("certified", "stepwise"):
+        raise InputError("method is 'rs' or 'lc', and basis is 'certified' or 'stepwise'.")
+    scorer = scorer_for(portfolio, validation)
+    if misfits := [] if scorer.singles() else scorer.misfits():
+        raise misfits[0]
+    if accuracy is not None:
+        if not 0 <= accuracy <= (1 if scorer.metric.sign > 0 else 1e300):
+            raise InputError(f"accuracy is {accuracy:g}. Give a share from 0 to 1, such as 0.9.")
+        found = solver.most_private(scorer, Epsilon(delta, basis), accuracy, method)
+    elif hit_rate is not None:
+        if not (0 < false_alarms < 1 and 0 < hit_rate <= 1) or basis != "certified":
+            raise InputError(
+                "A hit rate and its false alarms are shares above 0, such as 0.05 and 0.01, on the "
+                "certified basis."
+            )
+        found = solver.most_accurate(scorer, HitRate(delta, false_alarms), hit_rate, method)
+    else:
+        found = solver.most_accurate(scorer, Epsilon(delta, basis), epsilon or 0.0, method)
+    if found.merge is None:
+        return found
+    return replace(
+        found, evaluation=account(portfolio, found.merge, delta=delta, validation=validation)
+    )
 
 
 def export(

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from dpmerge_core import steps
 from dpmerge_core.accounting import figures, stepwise
+from dpmerge_core.accounting.cost import Cost, cost_of
 from dpmerge_core.accounting.figures import Figure
-from dpmerge_core.messages import InputError, listing, quoted
+from dpmerge_core.messages import InputError, listing, quoted, show_share
 from dpmerge_core.models import compatibility, lora
 from dpmerge_core.portfolio.values import Model, Portfolio
 
@@ -53,6 +55,15 @@ class Merge:
         pairs = [(m, w) for m, w in zip(portfolio.models, self.weights, strict=True) if w > 0]
         return tuple(m for m, _ in pairs), tuple(w for _, w in pairs)
 
+    def describe(self, portfolio: Portfolio) -> str:
+        models, weights = self.chosen(portfolio)
+        if len(models) == 1:
+            return f"{models[0].name}, unmerged"
+        parts = listing(
+            (f"{m.name} {show_share(w)}" for m, w in zip(models, weights, strict=True)), 8
+        )
+        return f"{'The average of' if self.method == 'lc' else 'A random pick of'} {parts}"
+
 
 def merge_of(portfolio: Portfolio, method: str, weights: dict[Model, float]) -> Merge:
     return Merge(method, [weights.get(model, 0.0) for model in portfolio.models])
@@ -75,23 +86,64 @@ def all_in_figure(portfolio: Portfolio, delta: float) -> Figure:
 def certified_figure(portfolio: Portfolio, merge: Merge, delta: float) -> Figure:
     models, weights = merge.chosen(portfolio)
     if merge.method == "rs":
-        return figures.of_lottery([model.steps for model in models], weights, delta)
-    if terms := one_shot_terms(models, weights):
-        return figures.of_costs([stepwise.one_shot_cost(terms)], [1.0], delta)
-    return joint_figure(models, delta)
+        lottery = _lottery(models, delta)
+        return lottery.figure(weights) if lottery else Figure(note=figures.SHARED_NOISE)
+    outcomes = certified_outcomes(portfolio, merge)
+    return figures.of_costs(*outcomes, delta) if outcomes else Figure(note=figures.SHARED_NOISE)
+
+
+def certified_outcomes(
+    portfolio: Portfolio, merge: Merge
+) -> tuple[list[Cost], Sequence[float]] | None:
+    """What may be released, with its chance. None where shared noise leaves no guarantee."""
+    models, weights = merge.chosen(portfolio)
+    sets = [model.steps for model in models]
+    if merge.method == "lc":
+        if terms := one_shot_terms(models, weights):
+            return [stepwise.one_shot_cost(terms)], [1.0]
+        sets, weights = [steps.union(sets)], (1.0,)
+    return None if any(map(steps.shares_noise, sets)) else (list(map(cost_of, sets)), weights)
+
+
+def follows_weights(models: Sequence[Model], basis: str) -> bool:
+    """Whether the ε of their average depends on more than which weights are zero."""
+    if one_shot_terms(models, [1.0] * len(models)):
+        return True
+    private = [model for model in models if model.run]
+    if basis != "stepwise" or not _are_separate(models) or _why_no_stepwise(private):
+        return False
+    return not steps.shares_noise(steps.union(model.steps for model in models))
+
+
+def _earlier(models: Sequence[Model]) -> steps.Steps:
+    return steps.union(tuple(run for run in m.steps if run != m.run) for m in models)
+
+
+def _are_separate(models: Sequence[Model]) -> bool:
+    """Two or more runs, none of them an ancestor of another."""
+    own = [model.run.key for model in models if model.run]
+    keys = [*own, *(run.key for run in _earlier(models))]
+    return len(own) > 1 and len(set(keys)) == len(keys)
+
+
+@lru_cache(maxsize=4)
+def _lottery(models: tuple[Model, ...], delta: float) -> figures.Lottery | None:
+    if any(steps.shares_noise(model.steps) for model in models):
+        return None
+    return figures.lottery(tuple(cost_of(model.steps) for model in models), delta)
 
 
 def one_shot_terms(models: Sequence[Model], weights: Sequence[float]) -> list[tuple[float, float]]:
     """Each (weight × sensitivity, σ), if these are independent one-shot releases; else nothing."""
+    if any(model.fields.get("mechanism") != "gaussian" for model in models):
+        return []
     revealed = steps.union(model.steps for model in models)
     if len(models) < 2 or len(revealed) != len(models) or steps.shares_noise(revealed):
         return []
     terms = []
     for model, weight in zip(models, weights, strict=True):
         fields = model.fields
-        if fields.get("mechanism") != "gaussian" or "max_grad_norm" not in fields:
-            return []
-        if any(map(lora.is_factor, lora.shapes_of(model))):
+        if "max_grad_norm" not in fields or lora.is_adapted(model):
             return []
         if model.ancestors or model.run is None or fields.get("microbatch_size", 1) > 1:
             return []
@@ -112,16 +164,14 @@ def stepwise_figure(portfolio: Portfolio, merge: Merge, certified: Figure, delta
     private = [(m, m.run, w) for m, w in zip(models, weights, strict=True) if m.run]
     if reason := _why_no_stepwise([model for model, _, _ in private]):
         return Figure(note=reason)
-    earlier = steps.union(tuple(r for r in m.steps if r != m.run) for m in models)
-    keys = [run.key for _, run, _ in private]
-    if len(keys) < 2 or len({*keys, *(run.key for run in earlier)}) < len(keys) + len(earlier):
+    if not _are_separate(models):
         note = "There are no separate runs to pool, so it equals the certified ε."
         return Figure(certified.rdp, certified.pld, note)
     terms = [
         stepwise.Term(run, weight * model.fields["learning_rate"] * model.fields["max_grad_norm"])
         for model, run, weight in private
     ]
-    return stepwise.figure(terms, earlier, certified, delta)
+    return stepwise.figure(terms, _earlier(models), certified, delta)
 
 
 def _why_no_stepwise(models: Sequence[Model]) -> str:
@@ -139,12 +189,12 @@ def _why_no_stepwise(models: Sequence[Model]) -> str:
             return f"{name} used shuffled batches. It needs sampling 'poisson' or 'full'."
         if fields.get("microbatch_size", 1) > 1:
             return f"{name} used microbatches. It needs microbatch_size 1."
-        if any(map(lora.is_factor, lora.shapes_of(model))):
+        if lora.is_adapted(model):
             return f"{name} has LoRA adapters, whose updates are not a sum of noisy steps."
         if fields.get("optimizer", "sgd") not in ("sgd", "dpsgd"):
             return f"{name} used {quoted(fields['optimizer'])}. It needs optimizer 'sgd'."
         if schedule not in ("constant", "no", "false"):
-            return f"{name} has a learning-rate schedule. It needs one constant learning_rate."
+            return f"{name} has a schedule. It needs a constant learning_rate and clip norm."
         if missing := [
             k for k in ("learning_rate", "max_grad_norm", "optimizer") if k not in fields
         ]:

@@ -47,6 +47,11 @@ def show_share(share: float) -> str:
     return f"{Decimal(f'{100 * share:.{digits}g}'):f}%"
 
 
+def show_risk(chance: float) -> str:
+    """A bound on a chance, as a percentage that is rounded up."""
+    return f"{Decimal(repr(min(round_up(round(100 * chance, 9), 2), 100.0))).normalize():f}%"
+
+
 def listing(names: Iterable[object], most: int = 6) -> str:
     """'a, b and c', cut short past `most` names."""
     items = [str(name) for name in names]

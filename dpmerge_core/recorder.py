@@ -1,5 +1,6 @@
 """Saves an Opacus model as safetensors, with all the metadata that its ε needs."""
 
+import hashlib
 import json
 import os
 import secrets
@@ -18,14 +19,22 @@ FORMAT_VERSION = 1
 
 @dataclass
 class _Run:
-    """What stays the same across the checkpoints of one optimizer."""
+    """What the checkpoints of one optimizer have shown so far."""
 
-    cells: dict[str, str]
-    rates: set[str | None] = field(default_factory=set)
+    run_id: str = field(default_factory=lambda: secrets.token_hex(8))
+    steps: int = 0  # as counted here, which a reloaded accountant cannot change
+    settings: list[tuple[str | None, float]] = field(default_factory=list)  # learning rate, clip
+    seeds: list[str] = field(default_factory=list)
+    states: dict[bytes, int] = field(default_factory=dict)  # of the noise generator, to the steps
+    repeats_noise: bool = False
 
 
 _runs: "WeakKeyDictionary[Any, _Run]" = WeakKeyDictionary()
 _seeds_used: set[str] = set()
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"dpmerge.record: {message}", stacklevel=4)
 
 
 def record(
@@ -50,10 +59,11 @@ def record(
     path = Path(path)
     if path.suffix != ".safetensors":
         path = path.with_name(f"{path.name}.safetensors")
-    cells = _training(engine, optimizer, data_loader)
+    cells = _training(engine, optimizer, data_loader) | _adapter_settings(module)
     if "architecture" not in metadata and (layers := tracing.layers_of(module)):
         cells["layers"] = layers
     for key, value in metadata.items():
+        value = getattr(value, "tolist", lambda plain=value: plain)()
         if value is not None:
             text = json.dumps(value) if isinstance(value, list | tuple) else str(value)
             cells[column_for(key) or key] = text
@@ -72,24 +82,68 @@ def record(
     return path
 
 
+def _adapter_settings(module: Any) -> dict[str, str]:
+    configs: dict[str, Any] = next(
+        (m.peft_config for m in module.modules() if hasattr(m, "peft_config")), {}
+    )
+    if len(configs) != 1 or getattr(config := next(iter(configs.values())), "alpha_pattern", True):
+        return {}
+    cells = {
+        key: str(getattr(config, key)) for key in ("lora_alpha", "use_rslora", "fan_in_fan_out")
+    }
+    base = config.base_model_name_or_path
+    return cells | ({"architecture": f"hf:{base}"} if base else {})
+
+
+def _history(engine: Any, optimizer: Any) -> list[list[Any]]:
+    """From the accountant that this optimizer's steps really go to."""
+    held = (cell.cell_contents for cell in getattr(optimizer.step_hook, "__closure__", None) or ())
+    accountant = next((one for one in held if hasattr(one, "history")), engine.accountant)
+    if accountant is not engine.accountant:
+        _warn("this optimizer belongs to another engine, whose history is used.")
+    if not accountant.history:
+        _warn("the accountant has seen no step, so this checkpoint has no ε of its own.")
+    return [[float(sigma), float(rate), int(steps)] for sigma, rate, steps in accountant.history]
+
+
+def _run_of(optimizer: Any, steps: int) -> _Run:
+    if (run := _runs.get(optimizer)) is None:
+        run = _runs[optimizer] = _Run(steps=steps)
+        optimizer.original_optimizer.register_step_post_hook(
+            lambda *args: setattr(run, "steps", run.steps + 1)
+        )
+    elif run.steps != steps:
+        # A branch from an earlier checkpoint is no continuation of what was recorded.
+        run.run_id, run.steps, run.states = secrets.token_hex(8), steps, {}
+        _warn(
+            "the accountant was reloaded, so this is a new run. If the weights were not reloaded "
+            "with it, pass parent=."
+        )
+    return run
+
+
 def _training(engine: Any, optimizer: Any, loader: Any) -> dict[str, str]:
     if not hasattr(optimizer, "noise_multiplier"):
         raise InputError("optimizer must be the one that make_private returned.")
-    if optimizer not in _runs:
-        _runs[optimizer] = _Run({"run_id": secrets.token_hex(8), **_seed(optimizer, loader)})
-    run = _runs[optimizer]
-    run.cells.setdefault("max_grad_norm", repr(float(optimizer.max_grad_norm)))
-    cells = arguments.optimizer_cells({"param_groups": optimizer.param_groups}) | run.cells
-    run.rates.add(cells.get("learning_rate"))
-    if len(run.rates) > 1 or float(optimizer.max_grad_norm) != float(cells["max_grad_norm"]):
+    history = _history(engine, optimizer)
+    run = _run_of(optimizer, sum(steps for _, _, steps in history))
+    cells = arguments.optimizer_cells({"param_groups": optimizer.param_groups})
+    run.settings.append((cells.get("learning_rate"), float(optimizer.max_grad_norm)))
+    if len(set(run.settings)) > 1:
         cells.pop("learning_rate", None)
         cells["lr_schedule"] = "varies"
     if type(optimizer).__name__ not in ("DPOptimizer", "DPOptimizerFastGradientClipping"):
         # Per-layer and adaptive clipping keep their certified ε, but do not pool step by step.
         cells["optimizer"] = f"{cells['optimizer']} under {type(optimizer).__name__}"
-    history = [[float(s), float(q), int(n)] for s, q, n in engine.accountant.history]
-    cells |= {"history": json.dumps(history)} if history else {}
-    return cells | {"sampling": _sampling(loader), "dataset_size": str(len(loader.dataset))}
+    return {
+        **cells,
+        **({} if optimizer.secure_mode else _randomness(run, optimizer, loader)),
+        "history": json.dumps(history),
+        "run_id": run.run_id,
+        "max_grad_norm": repr(run.settings[0][1]),
+        "sampling": _sampling(loader),
+        "dataset_size": str(len(loader.dataset)),
+    }
 
 
 def _sampler(loader: Any) -> Any:
@@ -117,24 +171,36 @@ def _sampling(loader: Any) -> str:
     )
 
 
-def _seed(optimizer: Any, loader: Any) -> dict[str, str]:
-    """A guessable seed is no secret. Any other is recorded only as a digest."""
+def _randomness(run: _Run, optimizer: Any, loader: Any) -> dict[str, str]:
+    """Every seed so far, as a digest. One that can be guessed is no secret, and is shown too."""
     import torch
 
-    if optimizer.secure_mode:
-        return {}
-    on_gpu = optimizer.params[0].is_cuda
-    default = torch.cuda.initial_seed() if on_gpu else torch.initial_seed()
-    noise = optimizer.generator.initial_seed() if optimizer.generator else default
-    found = [str(noise)]
+    device = optimizer.params[0].device
+    usual = (
+        torch.cuda.default_generators[device.index]
+        if device.type == "cuda"
+        else torch.default_generator
+    )
+    generators = [optimizer.generator or usual]
     if _sampling(loader) == "poisson":
-        # Amplification needs the batches to be secret too.
-        generator = _sampler(loader).generator
-        found.append(str(generator.initial_seed() if generator else torch.initial_seed()))
-    seed = next(filter(seeds.guessable, found), found[0])
-    if seed in _seeds_used:
-        message = f"An earlier run had this seed, so the two cannot be averaged. {seeds.RESEED}"
-        warnings.warn(message, stacklevel=4)
-    _seeds_used.add(seed)
-    shown = {"seed": seed} if seeds.guessable(seed) else {}
-    return shown if shown and seed == found[0] else {**shown, "seed_digest": seeds.digest(found[0])}
+        # Amplification needs the batches to be secret and independent too.
+        generators.append(_sampler(loader).generator or torch.default_generator)
+    for seed in (str(generator.initial_seed()) for generator in generators):
+        if seed not in run.seeds:
+            if seed in _seeds_used:
+                _warn(
+                    f"an earlier run had this seed, so the two cannot be averaged. {seeds.RESEED}"
+                )
+            run.seeds.append(seed)
+            _seeds_used.add(seed)
+    state = hashlib.sha256(generators[0].get_state().numpy().tobytes()).digest()
+    if run.states.setdefault(state, run.steps) != run.steps and not run.repeats_noise:
+        run.repeats_noise = True
+        _warn(
+            "the generator was reseeded within the run, so its noise repeats and it has no ε. "
+            f"{seeds.RESEED}"
+        )
+    cells = {"seed_digest": " ".join(map(seeds.digest, run.seeds))}
+    if guessable := list(filter(seeds.guessable, run.seeds)):
+        cells["seed"] = guessable[0]
+    return cells | ({"mechanism": "repeated noise"} if run.repeats_noise else {})

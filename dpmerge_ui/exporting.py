@@ -11,7 +11,7 @@ from dpmerge_core.messages import show_epsilon, show_share
 from dpmerge_core.release.export import Release, export
 from dpmerge_core.release.plan import Plan, is_lottery
 from dpmerge_core.workspace.store import Workspace
-from dpmerge_ui import words
+from dpmerge_ui import readings, words
 from dpmerge_ui.state import Loaded
 
 
@@ -63,7 +63,7 @@ def write(
 def result(release: Release, bundle: Path) -> None:
     text = (
         f"Ready. The certificate states ε {show_epsilon(release.certified.epsilon)} "
-        f"({words.both(release.certified)})."
+        f"({readings.both(release.certified)})."
     )
     if release.drawn:
         text += (

@@ -1,61 +1,61 @@
-"""The Merge page's controls: target, method, and a tick box and slider for each model."""
+"""The Merge page's controls: the target, the solver, the method and the sliders."""
 
 from collections.abc import Callable
 from typing import Any
 
 import streamlit as st
 
+from dpmerge_core import api
 from dpmerge_core import merge as merging
-from dpmerge_core.frontier.best import find_best
-from dpmerge_core.messages import show_epsilon, show_share
+from dpmerge_core.messages import InputError, show_epsilon
+from dpmerge_core.models import compatibility
 from dpmerge_core.portfolio.values import Model
 from dpmerge_core.workspace import weights
 from dpmerge_core.workspace.store import Settings, Workspace
-from dpmerge_ui import state, words
+from dpmerge_ui import readings, state, words
+from dpmerge_ui.live import component, routes
 from dpmerge_ui.state import Loaded
 
-# An RS figure responds to the logarithm of a weight, so the slider's low end is logarithmic.
-_CHANCES = [0.0, *(float(f"{m}e{e}") for e in range(-6, -1) for m in (1, 2, 5))]
-_CHANCES += [step / 20 for step in range(2, 21)]
+_ANY_METHOD = {None: "Either", "lc": "Averaging only", "rs": "A random pick only"}
 
 
 def setting(
     settings: Settings, name: str, shown: object = None, convert: Callable[[Any], Any] = lambda v: v
 ) -> dict[str, Any]:
     """Widget arguments that edit one field of the settings."""
-    value = getattr(settings, name) if shown is None else shown
-    return _editing(settings, name, value, lambda new: setattr(settings, name, convert(new)))
 
-
-def _editing(
-    settings: Settings, key: str, value: object, edit: Callable[[Any], object]
-) -> dict[str, Any]:
     def change(space: Workspace, new: Any) -> None:
         if new is not None:
-            edit(new)
-        space.state.settings[space.state.source] = settings
-        st.session_state.pop("advice", None)
+            setattr(stored(space, settings), name, convert(new))
+        drop_advice()
 
-    return state.bound(key, value, change)
+    return state.bound(name, getattr(settings, name) if shown is None else shown, change)
+
+
+def stored(space: Workspace, shown: Settings) -> Settings:
+    """The settings to edit. A drag may have saved newer ones than the page was drawn with."""
+    return space.state.settings.setdefault(space.state.source, shown)
+
+
+def drop_advice(*event: object) -> None:
+    st.session_state.pop("advice", None)
 
 
 def target_and_method(space: Workspace, loaded: Loaded, settings: Settings) -> None:
-    field, button = st.columns([3, 2], vertical_alignment="bottom")
-    field.number_input(
-        "Target: ε at most", min_value=0.0, max_value=1e9, step=0.1, format="%g",
-        help=f"The limit that you have to ship under. {words.EPSILON_HELP}",
-        **setting(settings, "target"),
-    )  # fmt: skip
-    if button.button("Find best", type="primary", width="stretch"):
-        lc, rs = state.frontiers(loaded.scorer, settings.delta)
-        advice = find_best(loaded.scorer, lc, rs, settings.target, settings.basis)
-        if advice.merge:
-            models, shares = advice.merge.chosen(loaded.portfolio)
-            settings.method = "rs" if advice.merge.method == "rs" else "lc"
-            settings.weights = {m.name: share for m, share in zip(models, shares, strict=True)}
-            space.state.settings[space.state.source] = settings
-            space.save()
-        st.session_state["advice"] = (loaded.scorer, advice.message)
+    with st.container(horizontal=True, vertical_alignment="bottom", gap="xsmall", wrap=False):
+        st.number_input(
+            "Target: ε at most", min_value=0.0, max_value=1e9, step=0.1, format="%g",
+            help=f"The limit that you have to ship under. {readings.EPSILON_HELP}",
+            **setting(settings, "target"),
+        )  # fmt: skip
+        goal = {"epsilon": settings.target} if st.button("Find best", type="primary") else {}
+        with st.popover("", icon=":material/tune:", help="Other goals", key="goals"):
+            method = st.radio(
+                "Method", list(_ANY_METHOD), format_func=_ANY_METHOD.__getitem__, horizontal=True
+            )
+            goal = _other_goals(loaded) or goal
+    if goal:
+        _solve(space, loaded, settings, method, goal)
     st.radio(
         "How to merge", list(words.METHODS), format_func=words.METHODS.__getitem__,
         help="**Averaging** (linear combination) blends the models into one, and often cancels "
@@ -65,52 +65,91 @@ def target_and_method(space: Workspace, loaded: Loaded, settings: Settings) -> N
     )  # fmt: skip
 
 
-def model_sliders(loaded: Loaded, settings: Settings) -> None:
-    many = len(loaded.portfolio.models) > 5
-    with st.container(gap=None, height=390 if many else "content", border=many):
-        for model in loaded.portfolio.models:
-            _model_slider(model, loaded, settings)
+def _other_goals(loaded: Loaded) -> dict[str, float]:
+    metric, goal = loaded.scorer.metric, {}
+    scale = 100 if metric.percent else 1
+    label = (
+        f"{metric.title} of at {'least' if metric.sign > 0 else 'most'}{' (%)' * metric.percent}"
+    )
+    with st.form("least", border=False), st.container(horizontal=True, vertical_alignment="bottom"):
+        most = float(scale) if metric.sign > 0 else None
+        score = st.number_input(label, 0.0, most, None, format="%g", width=230)
+        if st.form_submit_button("Find the least ε") and score is not None:
+            goal = {"accuracy": score / scale}
+    with st.form("risk", border=False), st.container(horizontal=True, vertical_alignment="bottom"):
+        hits = st.number_input(
+            "Recognised of 1,000, at most", 10, 1000, None, width=230,
+            help="By the best possible attack, at 1% false alarms. Guessing gets 10.",
+        )  # fmt: skip
+        if st.form_submit_button("Find the most accurate") and hits is not None:
+            goal = {"hit_rate": hits / 1000}
+    return goal
 
 
-def _model_slider(model: Model, loaded: Loaded, settings: Settings) -> None:
-    name, on = model.name, model.name in settings.weights
-    share = settings.weights.get(name, 0.0)
+def _solve(
+    space: Workspace, loaded: Loaded, settings: Settings, method: str | None, goal: dict[str, Any]
+) -> None:
+    basis = "certified" if "hit_rate" in goal else settings.basis
+    solution = api.solve(
+        loaded.portfolio,
+        method=method,
+        basis=basis,
+        delta=settings.delta,
+        validation=loaded.validation,
+        **goal,
+    )
+    if solution.merge:
+        weights.load(settings, solution.merge, loaded.portfolio)
+        space.state.settings[space.state.source] = settings
+        space.save()
+    st.session_state["advice"] = (loaded.scorer, solution.reachable, solution.message)
+
+
+def advice(loaded: Loaded, settings: Settings) -> None:
+    scorer, reachable, message = st.session_state.get("advice", (None, True, ""))
+    if scorer is loaded.scorer:
+        icon = ":blue[:material/lightbulb:]" if reachable else ":red[:material/block:]"
+        st.markdown(f"{icon} :small[{words.plain(message)}]")
+    elif settings.method == "lc":
+        st.caption(
+            "Certified ε changes with the ticks. The score and the step-wise estimate follow the "
+            "sliders."
+        )
+    else:
+        st.caption("Each slider is that model's chance of being picked. Even a tiny chance counts.")
+
+
+def sliders(space: Workspace, loaded: Loaded, settings: Settings) -> None:
+    session = routes.Session(space.folder.name, space.state.source, loaded.scorer, settings)
+    token = st.session_state["live_token"] = routes.register(
+        st.session_state.get("live_token"), session
+    )
+    data = {
+        "token": token,
+        "stamp": space.read_at,
+        "names": loaded.portfolio.names,
+        "facts": [_facts(model, loaded, settings) for model in loaded.portfolio.models],
+        "method": settings.method,
+        "stops": len(weights.STOPS[settings.method]) - 1,
+        "sliders": readings.sliders(loaded.portfolio, settings),
+    }
+    component.mount("sliders", data, moved=drop_advice)
+
+
+def _facts(model: Model, loaded: Loaded, settings: Settings) -> str:
     facts = [f"ε {show_epsilon(merging.own_figure(model, settings.delta).epsilon)}"]
     if score := loaded.scorer.singles().get(model):
         facts.append(loaded.scorer.metric.show(score.value))
-    chosen = [m for m in loaded.portfolio.models if settings.weights.get(m.name)]
-    if (
-        not on
-        and settings.method == "lc"
-        and chosen
-        and model.fields.get("mechanism") != "gaussian"
-    ):
-        joint = merging.joint_figure([*chosen, model], settings.delta)
-        facts.append(f"adding it: ε {show_epsilon(joint.epsilon)}")
-
-    def set_weights(new: weights.Weights) -> None:
-        settings.weights = new
-
-    st.checkbox(
-        f"**{words.plain(name)}** :gray[{' · '.join(facts)}]",
-        **_editing(
-            settings,
-            f"tick:{name}",
-            on,
-            lambda new: set_weights(weights.ticked(settings.weights, name, new)),
-        ),
-    )
-    scale = 100 if settings.method == "lc" else 1
-    common = _editing(
-        settings, f"{settings.method}:{name}", share * scale,
-        lambda new: set_weights(weights.moved(settings.weights, name, new / scale)),
-    )  # fmt: skip
-    common |= {"disabled": not on or len(settings.weights) == 1, "label_visibility": "collapsed"}
-    label = f"Weight of {words.plain(name)}"
-    if settings.method == "lc":
-        # A small weight still counts in full, so it must not read as 0%.
-        digits = "%.1g%%" if 0 < share < 0.01 else "%.0f%%"
-        st.slider(label, 0.0, 100.0, step=1.0, format=digits, **common)
-    else:
-        options = sorted([share, *(c for c in _CHANCES if show_share(c) != show_share(share))])
-        st.select_slider(label, options, format_func=show_share, **common)
+    models = loaded.portfolio.models
+    together = [*(m for m in models if settings.weights.get(m.name)), model]
+    offered = settings.method == "lc" and model.name not in settings.weights and len(models) <= 8
+    if offered and len(together) > 1 and not merging.follows_weights(together, "certified"):
+        try:
+            compatibility.check_averageable(together)
+            facts.append(
+                "adding it: ε "
+                f"{show_epsilon(merging.joint_figure(together, settings.delta).epsilon)}"
+            )
+        except InputError:
+            facts.append("does not fit")
+    return " · ".join(facts)

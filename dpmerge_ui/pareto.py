@@ -1,147 +1,196 @@
-"""The Pareto plot: privacy across, accuracy up."""
+"""The Pareto plot: privacy across, the score up. The browser lays the star over it."""
 
 import html
+import json
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import replace
 
 import plotly.graph_objects as go
 
 from dpmerge_core.evaluation import Evaluation
-from dpmerge_core.frontier import Point
-from dpmerge_core.frontier.combination import Combination
-from dpmerge_core.frontier.selection import Selection
-from dpmerge_core.messages import listing, show_epsilon
-from dpmerge_core.models.metrics import Metric
+from dpmerge_core.frontier import Point, combination, selection
+from dpmerge_core.frontier.measures import Epsilon
+from dpmerge_core.merge import Merge, certified_figure
+from dpmerge_core.messages import show_epsilon
+from dpmerge_core.models.scoring import Scorer
 from dpmerge_core.workspace.store import Settings
+from dpmerge_ui.plot_labels import Frame, frame_around, label, name_curve, name_dashed, name_models
 
 # Okabe and Ito's blue and orange, shaded to read on each background.
-_COLOURS = {
-    False: {"lc": "#0072B2", "rs": "#C77700", "ink": "#262730"},
-    True: {"lc": "#56B4E9", "rs": "#E69F00", "ink": "#FAFAFA"},
-}
+_COLOURS = {"lc": "#0072B2", "rs": "#C77700"}
+_INK = "#262730"
+DARK = {_COLOURS["lc"]: "#56B4E9", _COLOURS["rs"]: "#E69F00", _INK: "#FAFAFA"}
 _NAMES = {"lc": "Best average (LC)", "rs": "Best random pick (RS)"}
 _ROUND = [m * 10.0**e for e in range(-4, 10) for m in (1, 2, 5)]
 
 
-@dataclass(frozen=True)
-class _Frame:
-    """The plot's ranges, and where a value lies in them."""
-
-    left: float
-    right: float
-    bottom: float
-    top: float
-    log: bool
-    target: float
-    metric: Metric
-
-    def x(self, epsilon: float) -> float:
-        """In the units that Plotly's ranges and annotations take."""
-        return math.log10(max(epsilon, self.left)) if self.log else epsilon
-
-    def across(self, epsilon: float) -> float:
-        return (self.x(epsilon) - self.x(self.left)) / (self.x(self.right) - self.x(self.left))
-
-    def at(self, share: float) -> float:
-        value = self.x(self.left) + share * (self.x(self.right) - self.x(self.left))
-        return 10**value if self.log else value
-
-    def up(self, accuracy: float) -> float:
-        return (accuracy - self.bottom) / (self.top - self.bottom)
-
-
-def _frame(spots: Sequence[tuple[float, float]], target: float, metric: Metric) -> _Frame:
-    xs, ys = [target, *(x for x, _ in spots)], [y for _, y in spots]
-    pad = max(max(ys) - min(ys), 0.01) * 0.18
-    log = min(xs) > 0 and max(xs) / min(xs) > 12
-    left, right = (min(xs) / 1.7, max(xs) * 1.5) if log else (0.0, max(xs) * 1.15 or 1.0)
-    return _Frame(left, right, min(ys) - pad, max(ys) + pad, log, target, metric)
-
-
 def figure(
-    evaluation: Evaluation | None,
-    lc: Combination,
-    rs: Selection,
-    metric: Metric,
+    scorer: Scorer,
     settings: Settings,
-    dark: bool,
+    evaluation: Evaluation | None,
+    pins: Mapping[str, Evaluation],
 ) -> go.Figure | None:
-    """None where no model has both an ε and an accuracy."""
-    inputs = [
-        (model.name, own.epsilon or 0.0, float(accuracy))
-        for (model, own), accuracy in zip(rs.own.items(), rs.accuracies, strict=True)
-    ]
-    if not inputs:
+    """None where no model has both an ε and a score."""
+    delta, basis, method = settings.delta, settings.basis, settings.method
+    singles = selection.singles(scorer, Epsilon(delta))
+    if not singles:
         return None
-    colours = _COLOURS[dark]
-    stepwise = settings.basis == "stepwise"
-    curves = {"lc": lc.frontier(settings.basis), "rs": rs.frontier("pld") or rs.frontier("rdp")}
-    if all(max(merge.weights) == 1 for merge in lc.accuracies):
-        curves["lc"] = []
-    dashed = lc.frontier(settings.basis, "rdp") if settings.method == "lc" else rs.frontier("rdp")
-    dashed = dashed if curves[settings.method] else []
-    star = _star(evaluation, stepwise)
-    spots = [(x, y) for _, x, y in inputs] + ([star[:2]] if star else [])
-    spots += [(p.epsilon, p.accuracy) for points in (*curves.values(), dashed) for p in points]
-    frame = _frame(spots, settings.target, metric)
+    curves = {
+        "lc": combination.frontier(scorer, Epsilon(delta, basis))
+        if combination.searches(scorer)
+        else [],
+        "rs": selection.frontier(scorer, Epsilon(delta)),
+    }
+    by_rdp = Epsilon(delta, basis if method == "lc" else "certified", "rdp")
+    dashed = (
+        (combination if method == "lc" else selection).frontier(scorer, by_rdp)
+        if curves[method]
+        else []
+    )
+    star = _point(evaluation, basis) if evaluation else None
+    pinned = {name: point for name, one in pins.items() if (point := _point(one, basis))}
+    shown = [
+        *singles,
+        *curves["lc"],
+        *curves["rs"],
+        *dashed,
+        *pinned.values(),
+        *filter(None, [star]),
+    ]
+    frame = frame_around([(p.price, p.score) for p in shown], settings.target, scorer.metric, delta)
 
     plot = go.Figure()
-    _shade(plot, frame, settings.target, colours["ink"])
-    _curve(plot, frame, dashed, settings.method, colours[settings.method], "dash")
-    for method in ("rs", "lc"):
-        _curve(plot, frame, curves[method], method, colours[method], "solid")
-    taken = _inputs(plot, frame, inputs, colours["ink"])
-    if star:
-        plot.add_scatter(
-            x=[star[0]],
-            y=[star[1]],
-            mode="markers",
-            hoverinfo="text",
-            hovertext=star[2],
-            name="Your merge",
-            marker={
-                "symbol": "star",
-                "size": 22,
-                "color": colours[settings.method],
-                "line": {"width": 1, "color": colours["ink"]},
-            },
+    _shade(plot, frame, settings.target, _INK)
+    _curve(
+        plot,
+        frame,
+        scorer,
+        dashed,
+        method,
+        "dash",
+        " by RDP" + ", step-wise" * (by_rdp.basis == "stepwise"),
+    )
+    for name in ("rs", "lc"):
+        _curve(
+            plot,
+            frame,
+            scorer,
+            curves[name],
+            name,
+            "solid",
+            ", step-wise" * (basis == "stepwise" and name == "lc"),
         )
-        _name_star(plot, frame, star[0], star[1], colours[settings.method], taken)
+    _markers(plot, frame, scorer, singles, {"size": 10, "color": _INK})
+    inputs = [(p.merge.chosen(scorer.portfolio)[0][0].name, p.price, p.score) for p in singles]
+    taken = name_models(plot, frame, inputs, _INK)
+    taken += [(frame.across(star.price) - 0.06, frame.up(star.score) + 0.05)] if star else []
+    for name, point in pinned.items():
+        _markers(
+            plot,
+            frame,
+            scorer,
+            [point],
+            {"size": 13, "symbol": "diamond-open", "color": _INK, "line_width": 2},
+            ", step-wise" * (basis == "stepwise" and point.merge.method == "lc"),
+        )
+        label(
+            plot,
+            frame,
+            point.price,
+            point.score,
+            html.escape(name),
+            _INK,
+            xanchor="left",
+            yanchor="top",
+            xshift=6,
+            yshift=-3,
+        )
+        taken.append((frame.across(point.price) + 0.04, frame.up(point.score) - 0.04))
     if dashed:
-        _name_dashed(plot, frame, dashed, colours[settings.method], taken)
-    for method, points in curves.items():
-        text = _NAMES[method] + (", step-wise" if stepwise and method == "lc" else "")
+        name_dashed(plot, frame, dashed, _COLOURS[method], taken)
+    for name, points in curves.items():
+        text = _NAMES[name] + (", step-wise" if basis == "stepwise" and name == "lc" else "")
         if points:
             others = [line for line in (*curves.values(), dashed) if line and line is not points]
-            _name_curve(plot, frame, points, method == "lc", text, colours[method], taken, others)
+            name_curve(plot, frame, points, name == "lc", text, _COLOURS[name], taken, others)
     _axes(plot, frame, settings)
     return plot
 
 
-def _star(evaluation: Evaluation | None, stepwise: bool) -> tuple[float, float, str] | None:
-    if evaluation is None or evaluation.score is None or not evaluation.certified.finite:
+def _point(evaluation: Evaluation, basis: str) -> Point | None:
+    if evaluation.score is None or not evaluation.certified.finite:
         return None
-    shown, value = evaluation.certified, evaluation.score.value
-    text = (
-        f"Your merge: {evaluation.scorer.metric.show(value)}, certified ε "
-        f"{show_epsilon(shown.epsilon)}"
-    )
-    if stepwise and evaluation.stepwise.finite:
-        shown = evaluation.stepwise
-        text += f", step-wise ε {show_epsilon(shown.epsilon)}"
-    return shown.epsilon or 0.0, value, text
+    stepwise = basis == "stepwise" and evaluation.stepwise.finite
+    shown = evaluation.stepwise if stepwise else evaluation.certified
+    return Point(shown.epsilon or 0.0, evaluation.score.value, evaluation.merge)
 
 
-def _label(
-    plot: go.Figure, frame: _Frame, x: float, y: float, text: str, colour: str, **place: object
+def _clickable(
+    frame: Frame, scorer: Scorer, points: list[Point], by: str = ""
+) -> dict[str, object]:
+    def hover(point: Point) -> str:
+        certified = ""
+        if "step-wise" in by:
+            figure = certified_figure(scorer.portfolio, point.merge, frame.delta)
+            certified = f"<br>Certified ε {show_epsilon(figure.epsilon)}"
+        merge = html.escape(point.merge.describe(scorer.portfolio), quote=False)
+        return (
+            f"{merge}<br>{frame.metric.show(point.score)} at ε "
+            f"{show_epsilon(point.price)}{by}{certified}"
+        )
+
+    def what_to_load(merge: Merge) -> str:
+        """A single model leaves the method as it is."""
+        return json.dumps([merge.method if max(merge.weights) < 1 else None, merge.weights])
+
+    return {
+        "x": [point.price for point in points],
+        "y": [point.score for point in points],
+        "hoverinfo": "text",
+        "hovertext": list(map(hover, points)),
+        "customdata": [what_to_load(point.merge) for point in points],
+    }
+
+
+def _markers(
+    plot: go.Figure,
+    frame: Frame,
+    scorer: Scorer,
+    points: list[Point],
+    marker: dict[str, object],
+    by: str = "",
 ) -> None:
-    plot.add_annotation(
-        x=frame.x(x), y=y, text=text, showarrow=False, font={"color": colour, "size": 14}, **place
+    plot.add_scatter(mode="markers", marker=marker, **_clickable(frame, scorer, points, by))
+
+
+def _curve(
+    plot: go.Figure,
+    frame: Frame,
+    scorer: Scorer,
+    points: list[Point],
+    method: str,
+    dash: str,
+    by: str,
+) -> None:
+    if not points:
+        return
+    solid = dash == "solid"
+    plot.add_scatter(
+        mode="lines+markers" if solid and method == "lc" else "lines",
+        marker={"size": 7},
+        # No average between two measured ones is claimed, so LC is a staircase.
+        line={
+            "color": _COLOURS[method],
+            "dash": dash,
+            "width": 3 if solid else 1.5,
+            "shape": "hv" if method == "lc" else "linear",
+        },
+        **_clickable(frame, scorer, [*points, replace(points[-1], price=frame.right * 1.1)], by),
     )
 
 
-def _shade(plot: go.Figure, frame: _Frame, target: float, ink: str) -> None:
+def _shade(plot: go.Figure, frame: Frame, target: float, ink: str) -> None:
     upright = {"yref": "paper", "y0": 0, "y1": 1, "x0": target, "layer": "below"}
     plot.add_shape(
         type="rect",
@@ -153,7 +202,7 @@ def _shade(plot: go.Figure, frame: _Frame, target: float, ink: str) -> None:
     plot.add_shape(type="line", x1=target, line={"color": "gray", "width": 1.5}, **upright)
     room = frame.across(target) < 0.8
     text = f"Over the target (ε > {target:g})" if room else "Over target"
-    _label(
+    label(
         plot,
         frame,
         target,
@@ -168,162 +217,7 @@ def _shade(plot: go.Figure, frame: _Frame, target: float, ink: str) -> None:
     )
 
 
-def _curve(
-    plot: go.Figure, frame: _Frame, points: list[Point], method: str, colour: str, dash: str
-) -> None:
-    if not points:
-        return
-    plot.add_scatter(
-        x=[*(p.epsilon for p in points), frame.right],
-        y=[*(p.accuracy for p in points), points[-1].accuracy],
-        mode="lines",
-        name=_NAMES[method] + (", by RDP" if dash == "dash" else ""),
-        # No average between two measured ones is claimed, so LC is a staircase.
-        line={
-            "color": colour,
-            "dash": dash,
-            "width": 3 if dash == "solid" else 1.5,
-            "shape": "hv" if method == "lc" else "linear",
-        },
-        hoverinfo="text+name",
-        hovertext=[
-            f"{frame.metric.show(p.accuracy)} at ε {show_epsilon(p.epsilon)}"
-            for p in (*points, points[-1])
-        ],
-        hoverlabel={"namelength": -1},
-    )
-
-
-def _inputs(
-    plot: go.Figure, frame: _Frame, inputs: list[tuple[str, float, float]], ink: str
-) -> list[tuple[float, float]]:
-    """Draws the models, with one label for close ones. Returns the labels' places."""
-    names, xs, ys = zip(*inputs, strict=True)
-    plot.add_scatter(
-        x=xs,
-        y=ys,
-        mode="markers",
-        marker={"size": 10, "color": ink},
-        name="Models",
-        hoverinfo="text",
-        hovertext=[
-            (f"{html.escape(n, quote=False)}: {frame.metric.show(y)}, ε {show_epsilon(x)}")
-            for n, x, y in inputs
-        ],
-    )
-    groups: list[list[int]] = []
-    for at in range(len(inputs)):
-        near = (
-            g
-            for g in groups
-            if abs(frame.across(xs[g[0]]) - frame.across(xs[at])) < 0.04
-            and abs(frame.up(ys[g[0]]) - frame.up(ys[at])) < 0.055
-        )
-        if group := next(near, None):
-            group.append(at)
-        else:
-            groups.append([at])
-    places = []
-    for group in groups:
-        x, y = xs[group[0]], sum(ys[at] for at in group) / len(group)
-        text = listing(
-            (names[at] if len(names[at]) <= 24 else names[at][:23] + "…" for at in group), 3
-        )
-        text = f"Model {text}" if len(text) < 3 else text
-        leftward = frame.across(x) > 0.009 * len(text) + 0.02
-        side = (
-            {"xanchor": "right", "xshift": -9}
-            if leftward
-            else {"xanchor": "left", "yanchor": "top", "xshift": 6}
-        )
-        _label(plot, frame, x, y, html.escape(text, quote=False), ink, **side)
-        places.append((frame.across(x) + (-0.04 if leftward else 0.04), frame.up(y)))
-    return places
-
-
-def _height(points: list[Point], epsilon: float) -> float | None:
-    return max((point.accuracy for point in points if point.epsilon <= epsilon), default=None)
-
-
-def _clearance(x: float, y: float, half: float, taken: list[tuple[float, float]]) -> float:
-    """How far a label of half-width `half` is from the others, up to what is enough."""
-    return min([0.02, *(max(abs(x - a) - half - 0.05, abs(y - b) - 0.045) for a, b in taken)])
-
-
-def _name_star(
-    plot: go.Figure,
-    frame: _Frame,
-    x: float,
-    y: float,
-    colour: str,
-    taken: list[tuple[float, float]],
-) -> None:
-    def place(corner: tuple[int, int]) -> tuple[float, float]:
-        return frame.across(x) + 0.06 * corner[0], frame.up(y) + 0.05 * corner[1]
-
-    corners = [c for c in ((-1, 1), (1, -1), (1, 1), (-1, -1)) if 0.05 < place(c)[0] < 0.95]
-    side, rise = max(corners, key=lambda c: _clearance(*place(c), 0.045, taken), default=(1, 1))
-    _label(
-        plot, frame, x, y, "<b>Your merge</b>", colour, xshift=8 * side, yshift=7 * rise,
-        xanchor="left" if side > 0 else "right", yanchor="bottom" if rise > 0 else "top",
-    )  # fmt: skip
-    taken.append(place((side, rise)))
-
-
-def _name_dashed(
-    plot: go.Figure,
-    frame: _Frame,
-    points: list[Point],
-    colour: str,
-    taken: list[tuple[float, float]],
-) -> None:
-    """Beside its longest climb: where it is flat, it lies under the solid curve."""
-    if len(points) < 2:
-        return
-
-    def climb(point: Point) -> float:
-        before = _height(points, frame.at(frame.across(point.epsilon) - 0.02))
-        return point.accuracy - (before or points[0].accuracy)
-
-    top = max(points, key=climb)
-    y = top.accuracy - climb(top) / 2
-    _label(plot, frame, top.epsilon, y, "by RDP", colour, xanchor="left", xshift=4)
-    taken.append((frame.across(top.epsilon) + 0.03, frame.up(y)))
-
-
-def _name_curve(
-    plot: go.Figure, frame: _Frame, points: list[Point], above: bool, text: str, colour: str,
-    taken: list[tuple[float, float]], others: list[list[Point]],
-) -> None:  # fmt: skip
-    """Puts the name along its curve, where it is flat and clear of all else."""
-    half = 0.0042 * len(text)
-    lift = 0.035 if above else -0.035
-
-    def span(line: list[Point], share: float) -> list[float | None]:
-        return [_height(line, frame.at(share + side * half)) for side in (-1, 1)]
-
-    def room(share: float) -> float:
-        low, high = span(points, share)
-        if low is None or high is None:
-            return -math.inf
-        y = frame.up(high if above else low) + lift
-        gaps = [_clearance(share, y, half, taken), abs(share - frame.across(frame.target)) - half]
-        for other in others:
-            start, end = span(other, share)
-            if end is not None:
-                gaps.append(
-                    max(frame.up(start or other[0].accuracy) - y, y - frame.up(end)) - 0.015
-                )
-        return min(gaps) - 0.3 * (frame.up(high) - frame.up(low)) - 0.01 * abs(share - 0.55)
-
-    share = max((s / 50 for s in range(50) if half < s / 50 < 1 - half), key=room)
-    y = span(points, share)[above] or points[0].accuracy
-    anchor = {"yanchor": "bottom", "yshift": 2} if above else {"yanchor": "top", "yshift": -2}
-    _label(plot, frame, frame.at(share), y, text, colour, **anchor)
-    taken.append((share, frame.up(y) + lift))
-
-
-def _axes(plot: go.Figure, frame: _Frame, settings: Settings) -> None:
+def _axes(plot: go.Figure, frame: Frame, settings: Settings) -> None:
     basis = (
         "step-wise estimate for LC, certified for the rest"
         if settings.basis == "stepwise"
@@ -336,9 +230,12 @@ def _axes(plot: go.Figure, frame: _Frame, settings: Settings) -> None:
         at * step for at in range(math.ceil(frame.bottom / step), math.ceil(frame.top / step))
     ][:20]
     plot.update_layout(
-        height=440,
+        template="none",
+        paper_bgcolor="rgba(0,0,0,0)",
+        plot_bgcolor="rgba(0,0,0,0)",
+        font={"color": _INK, "size": 14},
         showlegend=False,
-        margin={"l": 0, "r": 8, "t": 8, "b": 0},
+        margin={"l": 64, "r": 8, "t": 8, "b": 48},
         hovermode="closest",
         xaxis={
             "type": "log" if frame.log else "linear",
@@ -346,8 +243,9 @@ def _axes(plot: go.Figure, frame: _Frame, settings: Settings) -> None:
             "title": f"← more private{gap}ε ({basis}){gap}less private →",
             "tickvals": ticks if frame.log and len(ticks) < 14 else None,
             "tickformat": "~g",
-            "tickfont_size": 14,
             "ticks": "outside",
+            "showgrid": False,
+            "zeroline": False,
         },
         yaxis={
             "range": [frame.bottom, frame.top],
@@ -356,6 +254,9 @@ def _axes(plot: go.Figure, frame: _Frame, settings: Settings) -> None:
             "ticktext": [
                 f"{100 * y:g}%" if frame.metric.percent else f"{abs(y):g}" for y in heights
             ],
-            "tickfont_size": 14,
+            "gridcolor": "rgba(128,128,128,0.2)",
+            "zeroline": False,
+            "automargin": True,
+            "ticklabelstandoff": 6,
         },
     )

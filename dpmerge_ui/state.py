@@ -12,8 +12,7 @@ from typing import Any
 import streamlit as st
 
 from dpmerge_core import demo, storage
-from dpmerge_core.frontier.combination import Combination
-from dpmerge_core.frontier.selection import Selection
+from dpmerge_core.frontier import combination, selection
 from dpmerge_core.messages import InputError
 from dpmerge_core.models import checks, compatibility, scoring
 from dpmerge_core.models.scoring import Scorer, scorer_for
@@ -23,6 +22,7 @@ from dpmerge_core.portfolio.validation import Validation, load_validation
 from dpmerge_core.portfolio.values import Portfolio
 from dpmerge_core.workspace import intake, packing, store
 from dpmerge_core.workspace.store import OWN, Workspace
+from dpmerge_ui.live import routes
 from dpmerge_ui.shell import COOKIE
 
 
@@ -135,18 +135,13 @@ def _scored(
     )
 
 
-@lru_cache(maxsize=8)
-def frontiers(scorer: Scorer, delta: float) -> tuple[Combination, Selection]:
-    return Combination(scorer, delta), Selection(scorer, delta)
-
-
 def forget() -> None:
     """Drops the copies in memory of what is in workspaces. Other users' are read again."""
     from dpmerge_core.portfolio import checkpoint
 
-    for cache in (_own, _validation, _scored, frontiers):
+    for cache in (_own, _validation, _scored):
         cache.cache_clear()
-    for module in (scoring, checks, compatibility, checkpoint):
+    for module in (scoring, checks, compatibility, checkpoint, combination, selection, routes):
         module.forget()
     for key in st.session_state.keys() - {"workspace_name"}:
         del st.session_state[key]

@@ -5,22 +5,11 @@ from collections.abc import Iterable
 import streamlit as st
 
 from dpmerge_core import demo
-from dpmerge_core.accounting.figures import Figure
-from dpmerge_core.messages import listing, show_epsilon
+from dpmerge_core.messages import listing
 from dpmerge_core.release.card import escape_markdown as plain
 from dpmerge_ui.state import Loaded
 
 METHODS = {"lc": "Average the weights (LC)", "rs": "Pick one at random (RS)"}
-
-EPSILON_HELP = (
-    "ε (epsilon) limits how much any one record can affect the model. Smaller is more private. "
-    "**Certified** means that it is a proven upper bound. PLD and RDP are two ways to compute "
-    "that bound, so the smaller counts. All figures are rounded up."
-)
-
-
-def both(figure: Figure) -> str:
-    return f"PLD {show_epsilon(figure.pld)} · RDP {show_epsilon(figure.rdp)}"
 
 
 def demo_note(source: str) -> str:

@@ -14,7 +14,7 @@ with page.container(gap=None):
     space = state.workspace()
     loaded = state.load(space)
     words.needs_models(loaded)
-settings = weights.settings_for(space.state, loaded.portfolio)
+settings = weights.settings_for(space, loaded.portfolio)
 merge = weights.merge_from(settings, loaded.portfolio)
 if merge is None:
     st.info("Tick at least one model on the Merge page.")
@@ -30,7 +30,7 @@ with left:
     st.subheader(
         words.METHODS[merge.method] if merged else "Ship one model, unmerged", anchor=False
     )
-    tiles.tiles(evaluation, loaded.scorer, settings.target)
+    tiles.tiles(space, loaded.scorer, settings, "exact")
     exporting.ingredients(evaluation, loaded, settings.target)
     warnings = [
         w.message for w in (*evaluation.warnings, *plan.warnings) if w.message != plan.refusal

@@ -20,7 +20,7 @@ QUIET = [
 
 
 @contextmanager
-def server(command, folder, **env):
+def server(command, folder, port_option="--port", **env):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -33,7 +33,7 @@ def server(command, folder, **env):
     with (
         (folder / "log").open("w") as log,
         subprocess.Popen(
-            [*command, "--port", str(port)], cwd=folder, env=env, stdout=log, stderr=log
+            [*command, port_option, str(port)], cwd=folder, env=env, stdout=log, stderr=log
         ) as app,
     ):
         try:
@@ -79,4 +79,4 @@ def go(page, name):
 
 
 def tile(page, name):
-    return page.locator(f".st-key-{name}")
+    return page.locator(f"[data-tile={name}]")

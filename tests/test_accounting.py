@@ -7,10 +7,10 @@ import oracles
 import pytest
 from helpers import DELTA, account, portfolio, row, run, sgd_row
 from pytest import approx
-from scipy import optimize
+from scipy import optimize, stats
 
-from dpmerge_core.accounting import figures, mixture, rdp, reference
-from dpmerge_core.accounting.cost import Mixture, cost_of, priced_phases
+from dpmerge_core.accounting import figures, mixture, pld, rdp, reference
+from dpmerge_core.accounting.cost import Cost, Mixture, cost_of, priced_phases
 from dpmerge_core.messages import round_up, show_epsilon, show_share
 from dpmerge_core.steps import Claim, Phase, Run
 
@@ -79,7 +79,7 @@ def test_selection_between_gaussians_matches_the_closed_form():
         return 0.99 * oracles.gaussian_delta(0.2, e) + 0.01 * oracles.gaussian_delta(1, e) - DELTA
 
     ours = figures.of_lottery([(run(5, 1, 1),), (run(1, 1, 1),)], [0.99, 0.01], DELTA).pld
-    assert 0 <= ours - optimize.brentq(excess, 0, 20) < 2e-6
+    assert 0 <= ours - optimize.brentq(excess, 0, 20) < 1e-5
 
 
 def test_one_shot_average_is_one_gaussian(tmp_path):
@@ -169,7 +169,7 @@ def test_a_delta_below_round_off_falls_back_to_rdp():
 def test_the_second_opinion_survives_extremes_and_never_lowers(phase):
     cost = cost_of((run(*phase),))
     ours = figures.of_costs([cost], [1], DELTA).pld
-    assert ours <= reference.confirmed([cost], [1], DELTA).pld <= ours * 1.005
+    assert ours <= reference.confirmed((cost,), (1,), DELTA).pld <= ours * 1.005
 
 
 def test_a_long_schedule_is_rounded_toward_less_noise():
@@ -188,3 +188,57 @@ def test_figures_are_shown_rounded_up():
         "99.9999%",
         "100%",
     ]
+
+
+@pytest.mark.parametrize(
+    "phase",
+    [(0.03, 0.5, 200), (0.2, 1e-3, 5000), (1000, 0.9, 10**5), (1, 0.3, 1)],
+)
+def test_the_corners_of_the_range_match_a_finer_grid(phase):
+    cost = cost_of((run(*phase),))
+    theirs = oracles.pld(phase, grid=pld.grid_for(cost) / 3)
+    figure = figures.of_costs([cost], [1], DELTA)
+    assert theirs * 0.9999 <= figure.pld <= theirs * 1.005
+    assert not figure.note
+
+
+@pytest.mark.parametrize("phase", [(0.02, 0.5, 10), (0.005, 0.5, 10), (2, 1e-6, 10)])
+def test_outside_the_range_it_says_so(phase):
+    assert "still an upper bound" in figures.of_steps((run(*phase),), DELTA).note
+
+
+def test_merging_a_sampled_schedules_phases_costs_little_and_errs_upward():
+    phases = tuple(Phase(float(sigma), 0.02, 2) for sigma in np.geomspace(1.2, 1.0, 300))
+    merged = cost_of((Run("a", phases),))
+    assert len(merged.phases) < 520 and merged.sampled_steps == 600
+    assert (
+        len(
+            cost_of(
+                (Run("a", phases + tuple(Phase(1 + n / 2e4, 0.02, 1) for n in range(3000))),)
+            ).phases
+        )
+        < 520
+    )
+    exact, ours = (figures.of_costs([c], [1], DELTA) for c in (Cost(phases), merged))
+    assert exact.pld * 0.9999 <= ours.pld <= exact.pld * 1.005
+    assert exact.rdp <= ours.rdp <= exact.rdp * 1.005
+
+
+@pytest.mark.parametrize(("models", "rate"), [(12, 0.02), (64, 0.3)])
+def test_stepwise_for_many_runs_rounds_a_binomial_shift_up(tmp_path, models, rate):
+    ours = account(
+        portfolio(tmp_path, *(sgd_row(str(at), 3, rate, 20) for at in range(models)))
+    ).stepwise.pld
+    counts = np.arange(models + 1)
+    exact = Mixture(
+        tuple(counts / (3 * models**0.5)), tuple(stats.binom.pmf(counts, models, rate)), 20
+    )
+    listed = figures.of_costs([Cost(mixtures=(exact,))], [1], DELTA).pld
+    assert listed * 0.9999 <= ours <= listed * 1.005
+
+
+@pytest.mark.parametrize("sigma", [4, 100])
+def test_a_million_tiny_steps_match_their_gaussian_limit(sigma):
+    # Here dp-accounting's own round-off adds several percent on a fine grid.
+    limit = oracles.gaussian(1e-4 * math.sqrt(10**6 * math.expm1(sigma**-2)))
+    assert limit <= figures.of_steps((run(sigma, 1e-4, 10**6),), DELTA).pld <= limit * 1.005

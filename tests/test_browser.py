@@ -7,7 +7,7 @@ import zipfile
 import pytest
 import torch
 from browsing import expect, go, server, settle, tile, visitor
-from helpers import accuracy
+from helpers import accuracy, digits, row, save, write_table, write_validation
 from torch import nn
 
 import dpmerge
@@ -44,19 +44,28 @@ def set_target(page, value):
 
 
 def tick(page, name):
-    page.get_by_text(name, exact=True).first.click()
+    page.get_by_label(f"Use {name}", exact=True).click()
     settle(page)
 
 
-def drag(page, name, share):
+def drag(page, name, share, release=True):
     slider = page.get_by_role("slider", name=f"Weight of {name}")
-    track = page.get_by_test_id("stSlider").filter(has=slider).bounding_box()
-    thumb = slider.locator("xpath=../..").bounding_box()
-    y = thumb["y"] + thumb["height"] / 2
-    page.mouse.move(thumb["x"] + thumb["width"] / 2, y)
+    track = slider.bounding_box()
+    at = int(slider.input_value()) / int(slider.get_attribute("max"))
+    y = track["y"] + track["height"] / 2
+    page.mouse.move(track["x"] + 8 + at * (track["width"] - 16), y)
     page.mouse.down()
     page.mouse.move(track["x"] + share * track["width"], y, steps=5)
-    page.mouse.up()
+    if release:
+        page.mouse.up()
+
+
+def percent(page, name):
+    return page.get_by_label(f"Percent for {name}", exact=True)
+
+
+def star(page):
+    return page.locator(".dp-star").evaluate("star => star.style.transform")
 
 
 def download(page, button):
@@ -68,7 +77,7 @@ def download(page, button):
 
 def test_the_first_screen_is_the_demo_and_fits_a_projector(url):
     with visitor(url) as page:
-        expect(tile(page, "certified")).to_contain_text("ε 0.451 ✓ within 0.5")
+        expect(tile(page, "certified")).to_contain_text(re.compile(r"ε 0.451\s*✓ within 0.5"))
         expect(page.get_by_text("public data")).to_be_in_viewport(ratio=1)
         expect(page.get_by_text("Best average (LC)")).to_be_visible()
         expect(page.get_by_role("button", name="Export this merge")).to_be_in_viewport(ratio=1)
@@ -94,14 +103,14 @@ def test_upload_drag_and_export(url, trio, tmp_path):
         before = tile(page, "certified").inner_text()
         tick(page, "loose")
         expect(tile(page, "certified")).not_to_have_text(before, use_inner_text=True)
-        before = {name: tile(page, name).inner_text() for name in ("stepwise", "accuracy")}
+        before = {name: tile(page, name).inner_text() for name in ("side", "score")}
         drag(page, "strict", 0.85)
         for name, text in before.items():
             expect(tile(page, name)).not_to_have_text(text, use_inner_text=True)
         settle(page)
-        shown = tile(page, "accuracy").inner_text()
+        shown = tile(page, "score").inner_text()
         page.reload()
-        expect(tile(page, "accuracy")).to_have_text(shown, use_inner_text=True)
+        expect(tile(page, "score")).to_have_text(shown, use_inner_text=True)
         go(page, "Export")
         download(page, "Export").extractall(tmp_path)
     module = nn.Linear(64, 10)
@@ -114,11 +123,12 @@ def test_a_risky_draw_waits_for_its_acknowledgement(url, trio):
     with visitor(url) as page:
         with_own_models(page, trio)
         go(page, "Merge")
-        tick(page, "Pick one at random (RS)")
+        page.get_by_text("Pick one at random (RS)").click()
+        settle(page)
         tick(page, "loose")
         set_target(page, 4)
         before = tile(page, "certified").inner_text()
-        drag(page, "loose", 0.2)
+        drag(page, "loose", 0.1)
         expect(tile(page, "certified")).not_to_have_text(before, use_inner_text=True)
         settle(page)
         go(page, "Export")
@@ -172,3 +182,91 @@ def test_a_workspace_is_private_and_can_be_saved_deleted_and_opened(url, trio, t
         go(page, "Models")
         expect(page.get_by_text("397 examples of 64 inputs")).to_be_visible()
         expect(page.get_by_role("cell", name="strict").first).to_be_visible()
+
+
+def test_the_figures_follow_the_thumb_and_the_zoom_stays(url):
+    with visitor(url) as page:
+        page.get_by_text("Step-wise basis").click()
+        expect(page.get_by_text("Best average (LC), step-wise")).to_be_visible()
+        settle(page)
+        plot = page.locator(".nsewdrag").bounding_box()
+        page.mouse.move(plot["x"] + 30, plot["y"] + 60)
+        page.mouse.down()
+        page.mouse.move(plot["x"] + plot["width"] / 2, plot["y"] + plot["height"] - 10, steps=4)
+        page.mouse.up()
+        expect(page.get_by_role("button", name="Zoom out")).to_be_visible()
+        zoom = page.locator(".dp-chart").evaluate("chart => chart.layout.xaxis.range")
+        before = star(page), tile(page, "side").inner_text(), tile(page, "score").inner_text()
+        drag(page, "A", 0.9, release=False)
+        expect(percent(page, "A")).to_have_value(re.compile(r"^9\d$"))
+        after = star(page), tile(page, "side").inner_text(), tile(page, "score").inner_text()
+        assert all(old != new for old, new in zip(before, after, strict=True))
+        page.mouse.up()
+        page.get_by_role("button", name="Pin").click()
+        expect(page.locator(".annotation-text", has_text="Option 1")).to_be_attached()
+        expect(page.get_by_role("cell", name="The average of A 9")).to_be_visible()
+        assert page.locator(".dp-chart").evaluate("chart => chart.layout.xaxis.range") == zoom
+        assert tile(page, "side").inner_text() == after[1]
+
+
+def test_typed_values_keys_locks_clicks_and_the_csv(url):
+    with visitor(url) as page:
+        page.get_by_text("Pick one at random (RS)").click()
+        expect(tile(page, "side")).to_contain_text("Least private outcome")
+        tick(page, "D")
+        percent(page, "D").fill("0,0001")
+        page.keyboard.press("Enter")
+        expect(tile(page, "side")).to_contain_text("a chance of 0.0001%")
+        page.get_by_label("Lock D").click()
+        page.get_by_role("slider", name="Weight of A").press("ArrowRight")
+        expect(percent(page, "A")).to_have_value("34")
+        expect(percent(page, "B")).to_have_value("33")
+        expect(percent(page, "D")).to_have_value("0.0001")
+        percent(page, "A").fill("lots")
+        page.keyboard.press("Enter")
+        expect(page.get_by_text("'lots' is no weight")).to_be_visible()
+        settle(page)
+        # The LC frontier's second point is the best average of two.
+        point = page.locator(".scatterlayer .trace").nth(2).locator(".point").nth(1).bounding_box()
+        page.mouse.click(point["x"] + point["width"] / 2, point["y"] + point["height"] / 2)
+        expect(tile(page, "certified")).to_contain_text("ε 0.363")
+        expect(page.get_by_role("radio", name="Average the weights")).to_be_checked()
+        with page.expect_download() as event:
+            page.get_by_role("button", name="Frontier as CSV").click()
+        assert "\nlc,1e-05,0.362" in event.value.path().read_text(encoding="utf-8-sig")
+
+
+def test_many_slow_models_get_a_table_and_a_marked_estimate(url, tmp_path):
+    def wide():
+        return nn.Sequential(nn.Linear(64, 1500), nn.ReLU(), nn.Linear(1500, 10))
+
+    modules = [save(tmp_path / f"m{at}.pt", wide, at) for at in range(9)]
+    rows = [row(f"m{at}", 3, file=f"m{at}.pt", activation="relu") for at in range(9)]
+    x, y = (part.repeat(20, *[1] * (part.ndim - 1)) for part in digits()[2:])
+    files = [
+        write_table(tmp_path / "runs.csv", rows),
+        write_validation(tmp_path / "validation.csv", x, y),
+    ]
+    with visitor(url) as page:
+        go(page, "Models")
+        upload(page, [*files, *tmp_path.glob("*.pt")])
+        expect(page.get_by_text("7,940 examples")).to_be_visible()
+        go(page, "Merge")
+        expect(percent(page, "m8")).to_be_attached()
+        expect(page.get_by_role("slider")).to_have_count(0)
+        expect(page.locator(".dp-star b")).to_be_visible()
+        settle(page)
+        tile(page, "score").evaluate(
+            "tile => new MutationObserver(() => (window.seen += tile.innerText))"
+            ".observe(tile, {subtree: true, childList: true})"
+        )
+        tick(page, "m8")
+        page.wait_for_function("() => String(window.seen).includes('≈')")
+        expect(tile(page, "score")).not_to_contain_text("≈")
+        weights = [float(percent(page, f"m{at}").input_value()) / 100 for at in range(9)]
+        merged = wide()
+        states = [module.state_dict() for module in modules]
+        merged.load_state_dict(
+            {k: sum(w * s[k] for w, s in zip(weights, states, strict=True)) for k in states[0]}
+        )
+        expect(tile(page, "score").locator(".dp-value")).to_have_text(f"{accuracy(merged):.1%}")

@@ -232,8 +232,9 @@ def test_saved_arguments_that_raise_epsilon_count_at_any_depth(tmp_path, extras)
         ({"cfg": {"train": {"seed": 0}}}, "guessable_seed"),
         ({"args": argparse.Namespace(resume="old.pt")}, "unnamed_parent"),
         ({"epoch": 40}, "history_conflict"),
+        ({"global_step": 1500}, "history_conflict"),
         ({"num_microbatches": 4, "batch_size": 64}, "microbatches"),
-        ({"epoch": 20, "resume": "", "num_microbatches": 64, "batch_size": 64}, None),
+        ({"epoch": 20, "resume": "", "seed": -1, "num_microbatches": 64, "batch_size": 64}, None),
     ],
 )
 def test_saved_arguments_that_cast_doubt_are_reported(tmp_path, extras, code):

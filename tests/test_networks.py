@@ -251,3 +251,9 @@ def test_a_hugging_face_text_classifier_by_name(tmp_path, hub):
         portfolio(tmp_path, {**known, "architecture": "hf:acme/other"}), validation=data
     )
     assert "hf download acme/other" in absent.accuracy_note
+
+
+def test_a_network_that_a_wrapper_holds_twice_runs_once(tmp_path):
+    module, x = nn.Linear(5, 2), torch.randn(4, 5)
+    torch.save(nn.ModuleDict({"model": module, "dp": module}).state_dict(), tmp_path / "a.pt")
+    assert_runs_as(module, portfolio(tmp_path, row("a", file="a.pt")), arrays(tmp_path, x), x)

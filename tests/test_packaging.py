@@ -8,8 +8,9 @@ from browsing import expect, server, tile, visitor
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    "messages", "storage", "progress", "steps", "accounting", "portfolio", "models", "merge",
-    "evaluation", "frontier", "release", "recorder", "demo", "workspace", "api", "cli",
+    "messages", "storage", "progress", "spreadsheet", "steps", "accounting", "portfolio",
+    "models", "merge", "plain_risk", "evaluation", "frontier", "release", "recorder",
+    "demo", "workspace", "api", "cli",
 ]  # fmt: skip
 
 
@@ -33,7 +34,7 @@ def test_an_install_runs_the_app_outside_the_checkout(tmp_path, trio, source):
     assert (site / "dpmerge_ui" / "_app" / ".streamlit" / "config.toml").is_file()
     with server([site / "bin" / "dpmerge", "app", trio], tmp_path, PYTHONPATH=site) as url:
         with visitor(url) as page:
-            expect(tile(page, "accuracy")).to_contain_text("%")
+            expect(tile(page, "score")).to_contain_text("%")
             expect(page.get_by_text("strict", exact=True).first).to_be_visible()
         assert "URL: http://127.0.0.1" in (tmp_path / "log").read_text()
 

@@ -4,7 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from dpmerge_core.accounting import figures
+from dpmerge_core.accounting import figures, pld, profiles
+from dpmerge_core.accounting.cost import cost_of
+from dpmerge_core.workspace import weights
+from dpmerge_core.workspace.store import Settings
 
 SLACK = 1.005
 phases = st.tuples(
@@ -68,3 +71,34 @@ def test_the_fft_is_never_below_the_gaussian_closed_form(sigma, steps, delta):
     ours = figures.of_steps((run(sigma, 1 - 1e-12, steps),), delta).pld
     exact = oracles.gaussian(steps**0.5 / sigma, delta)
     assert exact <= ours <= exact * SLACK + 1e-6
+
+
+@given(st.lists(st.tuples(phases, st.floats(1e-9, 1)), min_size=2, max_size=6))
+def test_a_tabulated_lottery_is_never_below_the_direct_search(entries):
+    costs = [cost_of((run(*phase),)) for phase, _ in entries]
+    chances = [weight / sum(w for _, w in entries) for _, weight in entries]
+    direct = profiles.least_epsilon([pld.profile(cost) for cost in costs], chances, DELTA)
+    assert (
+        direct * (1 - 2e-7) <= figures.of_costs(costs, chances, DELTA).pld <= direct * 1.0006 + 1e-6
+    )
+
+
+actions = st.tuples(
+    st.sampled_from("abcd"), st.sampled_from(["lock", True, False]) | st.floats(0, 1)
+)
+
+
+@given(st.lists(actions, max_size=30))
+def test_the_weights_stay_on_the_simplex_and_a_lock_holds(moves):
+    settings = Settings(1.0, weights={"a": 0.5, "b": 0.5})
+    for name, action in moves:
+        before, locked = dict(settings.weights), set(settings.locked)
+        if isinstance(action, bool):
+            weights.tick(settings, name, action)
+        elif name in settings.weights.keys() - locked and action == "lock":
+            settings.locked.append(name)
+        elif name in settings.weights.keys() - locked:
+            weights.move(settings, name, action)
+        assert not settings.weights or sum(settings.weights.values()) == approx(1)
+        assert all(0 <= weight <= 1 for weight in settings.weights.values())
+        assert all(settings.weights[held] == before[held] for held in settings.locked)

@@ -6,6 +6,8 @@ import oracles
 import pytest
 import torch
 from helpers import account, arrays, assert_runs_as, codes, digits, train
+from opacus import PrivacyEngine
+from opacus.schedulers import ExponentialGradClip
 from opacus.utils.batch_memory_manager import BatchMemoryManager
 from pytest import approx
 from torch import nn
@@ -82,7 +84,7 @@ def test_it_records_shuffling_and_a_guessable_seed(tmp_path):
 def test_a_secret_seed_that_is_shared_voids_the_average(tmp_path):
     adam = {"optimizer": torch.optim.Adam, "epochs": 1, "seed": SECRET + 7}
     recorded(tmp_path, "a", **adam)
-    with pytest.warns(UserWarning, match="An earlier run had this seed"):
+    with pytest.warns(UserWarning, match="an earlier run had this seed"):
         recorded(tmp_path, "b", sigma=3.0, **adam)
     assert account(dpmerge.load_portfolio(tmp_path)).certified.epsilon is None
 
@@ -105,3 +107,71 @@ def test_the_training_guide_gives_a_portfolio_that_merges(tmp_path, monkeypatch)
     result = account(dpmerge.load_portfolio("runs"))
     assert len(result.portfolio.names) == 15 and result.certified.finite
     assert not result.warnings
+
+
+class Training:
+    """An Opacus run that a test can steer."""
+
+    def __init__(self, folder, sigma=1.0, **options):
+        module, self.folder, self.engine = nn.Linear(64, 10), folder, PrivacyEngine()
+        self.module, self.optimizer, self.loader = self.engine.make_private(
+            module=module,
+            optimizer=torch.optim.SGD(module.parameters(), 0.5),
+            data_loader=torch.utils.data.DataLoader(
+                torch.utils.data.TensorDataset(*digits()[:2]), 700
+            ),
+            noise_multiplier=sigma,
+            max_grad_norm=1.0,
+            **options,
+        )
+
+    def epochs(self, count):
+        for x, y in (batch for _ in range(count) for batch in self.loader):
+            self.optimizer.zero_grad()
+            F.cross_entropy(self.module(x), y).backward()
+            self.optimizer.step()
+        return self
+
+    def record(self, name, engine=None):
+        dpmerge.record(
+            self.folder / name, engine=engine or self.engine, module=self.module,
+            optimizer=self.optimizer, data_loader=self.loader, accuracy=torch.tensor(0.5),
+        )  # fmt: skip
+
+
+@pytest.mark.filterwarnings("ignore")
+class TestWhatWouldMakeEpsilonTooSmall:
+    def test_reseeding_within_a_run(self, tmp_path):
+        training = Training(tmp_path)
+        for epoch in range(3):
+            training.epochs(1).record(f"a{epoch}")
+            torch.manual_seed(0)
+        with pytest.raises(dpmerge.InputError, match=r"a2.*repeated noise"):
+            dpmerge.load_portfolio(tmp_path)
+
+    def test_the_same_batches_under_independent_noise(self, tmp_path):
+        for at in range(2):
+            torch.manual_seed(SECRET + 20)
+            noise = torch.Generator().manual_seed(SECRET + 21 + at)
+            Training(tmp_path, noise_generator=noise).epochs(1).record(f"m{at}")
+        assert account(dpmerge.load_portfolio(tmp_path)).certified.epsilon is None
+
+    def test_branches_from_one_checkpoint(self, tmp_path):
+        training = Training(tmp_path).epochs(1)
+        start = training.engine.accountant.state_dict()
+        training.epochs(1).record("a")
+        training.engine.accountant.load_state_dict(start)
+        training.epochs(2).record("b")
+        assert len({model.run.key for model in dpmerge.load_portfolio(tmp_path).models}) == 2
+
+    def test_another_runs_engine(self, tmp_path):
+        Training(tmp_path, 0.7).epochs(1).record("a", Training(tmp_path, 4.0).epochs(1).engine)
+        assert dpmerge.load_portfolio(tmp_path).models[0].run.phases[0].noise_multiplier == 0.7
+
+    def test_a_clip_schedule(self, tmp_path):
+        training = Training(tmp_path)
+        schedule = ExponentialGradClip(training.optimizer, gamma=0.2)
+        for _ in range(2):
+            training.epochs(1).record("a")
+            schedule.step()
+        assert "schedule" in account(dpmerge.load_portfolio(tmp_path)).stepwise.note

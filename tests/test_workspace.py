@@ -110,13 +110,12 @@ def test_a_newer_format_is_refused_and_left_alone(space):
         Workspace("one")
 
 
-def test_sliders_stay_on_the_simplex():
-    assert weights.moved({"a": 0.5, "b": 0.375, "c": 0.125}, "a", 0.2) == pytest.approx(
-        {"a": 0.2, "b": 0.6, "c": 0.2}
-    )
-    assert weights.moved({"a": 1.0, "b": 0.0}, "a", 0.75) == {"a": 0.75, "b": 0.25}
-    assert weights.ticked({"a": 1.0}, "b", True) == {"a": 0.5, "b": 0.5}
-    assert weights.ticked({"a": 1.0, "b": 0.0}, "a", False) == {"b": 1.0}
+def test_the_other_sliders_keep_their_proportions():
+    settings = Settings(1.0, weights={"a": 0.5, "b": 0.375, "c": 0.125})
+    weights.move(settings, "a", 0.2)
+    assert settings.weights == pytest.approx({"a": 0.2, "b": 0.6, "c": 0.2})
+    weights.tick(settings, "b", False)
+    assert settings.weights == pytest.approx({"a": 0.5, "c": 0.5})
 
 
 def test_metadata_cannot_land_on_an_earlier_file_of_the_same_name(tmp_path):

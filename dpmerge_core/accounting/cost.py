@@ -1,9 +1,10 @@
 """Reduces a set of steps to the mechanisms that have to be composed."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from itertools import groupby
 
 from dpmerge_core.steps import Claim, Phase, Run, Steps, coalesce
@@ -12,8 +13,9 @@ from dpmerge_core.steps import Claim, Phase, Run, Steps, coalesce
 LEAST_AMPLIFIED_NOISE = 0.01
 # More noise than this is priced as this much, which keeps σ² finite.
 _MOST_NOISE = 1e9
-_MANY_PHASES = 64
-_NOISE_ROUNDING = math.log(1.003)
+# (how far σ may be rounded down and q up, the most kinds of step at that rounding)
+_ROUNDINGS = [(0.0, 256), (0.003 / 8, 512), (0.003 / 4, 768), (0.003 / 2, 1024)]
+_ROUNDINGS += [(0.003, 4096), *((0.003 * 2**doubling, 2048) for doubling in range(1, 12))]
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,16 @@ class Cost:
     claims: tuple[Claim, ...] = ()
     rho: float = 0.0
     mixtures: tuple[Mixture, ...] = ()  # pooled positions of step-wise LC
+    unamplified: bool = False  # some sampled steps had too little noise to be priced as such
+    rounding: float = 0.0  # how far σ and q were moved, so that phases merge
+
+    @cached_property
+    def positions(self) -> list[Mixture]:
+        """All but the claims and ρ."""
+        plain = [Mixture((math.sqrt(self.mu_squared),), (1.0,), 1)] if self.mu_squared else []
+        # The longest first, since they shorten the work on the others.
+        found = [*map(position_of, self.phases), *plain, *self.mixtures]
+        return sorted(found, key=lambda position: -position.count)
 
     @property
     def sampled_steps(self) -> int:
@@ -44,38 +56,51 @@ class Cost:
         return math.inf in (self.mu_squared, self.rho, *(c.epsilon for c in self.claims))
 
 
+def position_of(phase: Phase) -> Mixture:
+    rate = phase.sample_rate
+    return Mixture((0.0, 1 / phase.noise_multiplier), (1 - rate, rate), phase.steps)
+
+
+@lru_cache(maxsize=256)
 def cost_of(steps: Steps) -> Cost:
     sampled: Counter[tuple[float, float]] = Counter()
-    gaussians = []
+    gaussians, unamplified = [], False
     for phase in (phase for run in steps for phase in priced_phases(run)):
         sigma = min(phase.noise_multiplier, _MOST_NOISE)
         if phase.sample_rate < 1 and sigma >= LEAST_AMPLIFIED_NOISE:
             sampled[sigma, phase.sample_rate] += phase.steps
         else:
+            unamplified |= phase.sample_rate < 1
             gaussians.append(phase.steps / sigma**2 if sigma > 1 / _MOST_NOISE else math.inf)
+    rounding, merged = _merged(sampled)
     return Cost(
-        phases=tuple(Phase(*kind, total) for kind, total in sorted(sampled.items())),
+        phases=tuple(Phase(*kind, total) for kind, total in sorted(merged.items())),
         mu_squared=math.fsum(gaussians),
         claims=tuple(sorted(run.claim for run in steps if run.claim)),
         rho=math.fsum(run.rho or 0.0 for run in steps),
+        unamplified=unamplified,
+        rounding=rounding,
     )
+
+
+def _merged(sampled: Counter[tuple[float, float]]) -> tuple[float, Counter[tuple[float, float]]]:
+    """Joins kinds of step that are nearly alike, at the least noise and highest rate among them."""
+    for rounding, most in _ROUNDINGS:
+        bins = defaultdict(list)
+        for kind in sampled:
+            bins[tuple(math.log(x) // rounding for x in kind) if rounding else kind].append(kind)
+        if len(bins) <= most:
+            break
+    merged: Counter[tuple[float, float]] = Counter()
+    for kinds in bins.values():
+        sigmas, rates = zip(*kinds, strict=True)
+        merged[min(sigmas), max(rates)] += sum(sampled[kind] for kind in kinds)
+    return rounding, merged
 
 
 def priced_phases(run: Run) -> tuple[Phase, ...]:
     """The run's phases as they are charged, which is never less than as they ran."""
-    if run.shuffled:
-        return coalesce(_epochs(run.phases))
-    if len(run.phases) > _MANY_PHASES:
-        return coalesce(
-            Phase(_rounded_down(p.noise_multiplier), p.sample_rate, p.steps) for p in run.phases
-        )
-    return run.phases
-
-
-def _rounded_down(sigma: float) -> float:
-    if sigma == 0:
-        return sigma
-    return min(sigma, math.exp(math.floor(math.log(sigma) / _NOISE_ROUNDING) * _NOISE_ROUNDING))
+    return coalesce(_epochs(run.phases)) if run.shuffled else run.phases
 
 
 def _epochs(phases: tuple[Phase, ...]) -> Iterator[Phase]:

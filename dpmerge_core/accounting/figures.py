@@ -3,10 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
 
 from dpmerge_core.accounting import pld, profiles, rdp
 from dpmerge_core.accounting.cost import Cost, cost_of
-from dpmerge_core.accounting.profiles import Profile
+from dpmerge_core.accounting.lottery import Mixer
+from dpmerge_core.accounting.profiles import Floats
 from dpmerge_core.messages import InputError, round_up
 from dpmerge_core.steps import Steps, shares_noise
 
@@ -14,6 +18,10 @@ DEFAULT_DELTA = 1e-5
 
 SHARED_NOISE = (
     "Two of these runs drew the same noise, and combining them can cancel it, so there is no ε."
+)
+_LOOSER = (
+    "These steps lie outside the range in which ε is known to be within 0.5% of the best bound. "
+    "It is still an upper bound."
 )
 
 
@@ -67,30 +75,63 @@ def of_lottery(outcomes: Sequence[Steps], chances: Sequence[float], delta: float
     return of_costs([cost_of(steps) for steps in outcomes], chances, delta)
 
 
-def of_costs(
-    costs: Sequence[Cost],
-    chances: Sequence[float],
-    delta: float,
-    *,
-    profile: Callable[[Cost], Profile] = pld.profile,
-) -> Figure:
-    notes = []
-    by_rdp = by_pld = None
-    curves = [curve for cost in costs if (curve := rdp.curve(cost)) is not None]
-    if len(curves) == len(costs):
-        by_rdp = rdp.to_epsilon(rdp.mix(curves, chances), delta)
-    else:
-        notes.append("No RDP: a claimed (ε, δ) does not imply one.")
-    if all(has_profile(cost, delta) for cost in costs):
-        by_pld = profiles.least_epsilon([profile(cost) for cost in costs], chances, delta)
-    elif any(cost.rho for cost in costs):
-        notes.append("No PLD: a claimed ρ does not imply one.")
-    else:
-        least = max(map(pld.least_delta, costs))
-        notes.append(f"No PLD: over this many steps it cannot resolve a δ below {least:.1g}.")
-    if by_pld == math.inf:
-        notes.append(_why_unbounded(costs, chances))
-    return Figure(by_rdp, by_pld, " ".join(notes))
+def of_costs(costs: Sequence[Cost], chances: Sequence[float], delta: float) -> Figure:
+    return lottery(tuple(costs), delta).figure(chances)
+
+
+class Lottery:
+    """Prices any chances over these outcomes, each of them above zero."""
+
+    def __init__(self, costs: tuple[Cost, ...], delta: float) -> None:
+        self.costs, self.delta = costs, delta
+        notes = []
+        curves = [curve for cost in costs if (curve := rdp.curve(cost)) is not None]
+        self.by_rdp = rdp.Mixer(curves) if len(curves) == len(costs) else None
+        if self.by_rdp is None:
+            notes.append("No RDP: a claimed (ε, δ) does not imply one.")
+        self._by_pld: Callable[[Floats], float] | None = None
+        if all(has_profile(cost, delta) for cost in costs):
+            outcomes = [pld.profile(cost) for cost in costs]
+            if len(costs) > 1:
+                self._by_pld = Mixer(outcomes, delta).epsilon
+            else:
+                alone = profiles.least_epsilon(outcomes, [1.0], delta)
+                self._by_pld = lambda chances: alone
+        elif any(cost.rho for cost in costs):
+            notes.append("No PLD: a claimed ρ does not imply one.")
+        else:
+            least = max(map(pld.least_delta, costs))
+            notes.append(f"No PLD: over this many steps it cannot resolve a δ below {least:.1g}.")
+        if not all(map(_is_covered, costs)):
+            notes.append(_LOOSER)
+        self._note = " ".join(notes)
+
+    def figure(self, chances: Sequence[float]) -> Figure:
+        shares = np.array(chances)
+        by_rdp = rdp.to_epsilon(self.by_rdp.curve(shares), self.delta) if self.by_rdp else None
+        by_pld = self._by_pld and self._by_pld(shares)
+        if by_pld == math.inf:
+            return Figure(
+                by_rdp, by_pld, f"{self._note} {_why_unbounded(self.costs, chances)}".strip()
+            )
+        return Figure(by_rdp, by_pld, self._note)
+
+
+def lottery(costs: tuple[Cost, ...], delta: float) -> Lottery:
+    return _alone(costs, delta) if len(costs) == 1 else _several(costs, delta)
+
+
+# Only a lottery over several outcomes holds a table of its own.
+_alone, _several = lru_cache(maxsize=1024)(Lottery), lru_cache(maxsize=8)(Lottery)
+
+
+def _is_covered(cost: Cost) -> bool:
+    """Whether it lies in the range over which the accountant was checked to be tight."""
+    usual = (
+        0.03 <= p.noise_multiplier <= 1000 and p.sample_rate >= 1e-4 and p.steps <= 64e6
+        for p in cost.phases
+    )
+    return cost.unbounded or (all(usual) and not cost.unamplified and cost.rounding <= 0.003)
 
 
 def _why_unbounded(costs: Sequence[Cost], chances: Sequence[float]) -> str:

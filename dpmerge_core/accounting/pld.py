@@ -1,21 +1,29 @@
 """The PLD accountant in numpy: dp-accounting's method, fast enough for a slider."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
 from scipy import fft, signal
 
+from dpmerge_core import progress
 from dpmerge_core.accounting import mixture, profiles
-from dpmerge_core.accounting.cost import Cost, Mixture
-from dpmerge_core.accounting.mixture import LossDistribution
-from dpmerge_core.accounting.profiles import Profile, Table
+from dpmerge_core.accounting.cost import Cost
+from dpmerge_core.accounting.mixture import Losses
+from dpmerge_core.accounting.profiles import Floats, Profile, Table
 
 # The FFT's round-off moves δ by about a tenth of this for each step, with either sign.
 ROUND_OFF = 1e-15
 _TAIL = 1e-16
-_MOST_POINTS_A_STEP = 2**17
-_MOST_POINTS = 2**20
+# A grid is made coarser to keep to the first, unless that would cost over 0.1% of ε.
+_USUAL_POINTS = 2**19
+_MOST_POINTS = 2**22
+_MOST_POINTS_IN_ALL = 2**28
+# A table keeps every grid point up to this one, and then a spacing of this share of ε.
+_KNOTS = 4000
+
+_losses = lru_cache(maxsize=128)(mixture.losses)
 
 
 def least_delta(cost: Cost) -> float:
@@ -31,16 +39,22 @@ def grid_for(cost: Cost) -> float | None:
     """
     if not cost.sampled_steps or cost.unbounded:
         return None
-    positions = _positions(cost)
-    counts = np.array([position.count for position in positions], dtype=float)
-    means, variances, ranges = np.array([mixture.moments(p) for p in positions]).T
-    accurate = 0.05 * math.sqrt(counts @ means / counts.sum())
-    width = 18 * math.sqrt(counts @ variances) + 2 * ranges.max()
-    grid = max(accurate, ranges.max() / _MOST_POINTS_A_STEP, width / _MOST_POINTS, 1e-9)
+    counts, means, variances, widest = [], [], [], 0.0
+    for position in cost.positions:
+        part = _losses(position)[0]
+        counts.append(position.count)
+        # Equal to the mean, and free of its cancellation.
+        means.append(part.masses @ (part.values + np.expm1(-part.values)))
+        variances.append(part.masses @ (part.values - means[-1]) ** 2)
+        widest = max(widest, part.values[-1] - part.values[0])
+    accurate = 0.05 * math.sqrt(max(np.average(means, weights=counts), 0))
+    width = 18 * math.sqrt(np.dot(counts, variances)) + widest
+    most = min(_MOST_POINTS, _MOST_POINTS_IN_ALL // len(counts))
+    grid = max(np.clip(width / _USUAL_POINTS, accurate, 2 * accurate), width / most, 1e-9)
     return float(f"{grid:.2g}")
 
 
-@lru_cache(maxsize=128)
+@lru_cache(maxsize=256)
 def profile(cost: Cost) -> Profile:
     """The privacy profile of everything in `cost` but its ρ, which has none."""
     if cost.unbounded:
@@ -48,56 +62,65 @@ def profile(cost: Cost) -> Profile:
     grid = grid_for(cost)
     if grid is None:
         return profiles.with_claims(profiles.gaussian(math.sqrt(cost.mu_squared)), cost.claims)
-    positions = _positions(cost)
-    counts = [position.count for position in positions]
-    remove, add = zip(*(mixture.discretise(position, grid) for position in positions), strict=True)
+    counts = [position.count for position in cost.positions]
+    remove, add = zip(*map(_losses, cost.positions), strict=True)
     composed = profiles.tabulated(_compose(remove, counts, grid), _compose(add, counts, grid))
     return profiles.with_claims(composed, cost.claims)
 
 
-def _positions(cost: Cost) -> list[Mixture]:
-    positions = [
-        Mixture((0.0, 1 / p.noise_multiplier), (1 - p.sample_rate, p.sample_rate), p.steps)
-        for p in cost.phases
-    ]
-    if cost.mu_squared:
-        positions.append(Mixture((math.sqrt(cost.mu_squared),), (1.0,), 1))
-    return [*positions, *cost.mixtures]
-
-
-def _window(parts: tuple[LossDistribution, ...], counts: list[int]) -> tuple[int, int]:
+def _window(parts: Sequence[Losses], counts: Sequence[int], grid: float) -> tuple[int, int]:
     """Grid indices outside which the sum has less than _TAIL of its mass, by Chernoff's bound."""
-    supports, variance, least, most = [], 1.0, 0, 0
+    variance, least, most = 1.0, 0, 0
     for part, count in zip(parts, counts, strict=True):
-        held = np.flatnonzero(part.masses)
-        index, masses = held + part.first, part.masses[held]
-        supports.append((index, np.log(masses)))
+        index, masses = part.on_grid(grid)
         variance += count * float(masses @ (index - masses @ index) ** 2)
         least += count * int(index[0])
         most += count * int(index[-1])
-    slopes = 8 / math.sqrt(variance) * 2.0 ** np.arange(-9, 2)
-    slopes = np.concatenate([slopes, -slopes[-4:]])
-    log_moments = sum(
-        count * mixture.log_sum_exp(np.outer(slopes, index) + log_masses)
-        for (index, log_masses), count in zip(supports, counts, strict=True)
+    # Heavy tails need the gentle slopes.
+    steepest = 16 / math.sqrt(variance)
+    gentlest = min(
+        steepest / 16, 8 / max(part.values[-1] - part.values[0] + grid for part in parts) * grid
     )
+    slopes = np.append(np.geomspace(gentlest, steepest, 12), -np.geomspace(gentlest, steepest, 6))
+    log_moments = np.zeros(len(slopes))
+    for part, count in zip(parts, counts, strict=True):
+        index, masses = part.on_grid(grid)
+        held = masses > 0
+        terms = np.outer(slopes, index[held]) + np.log(masses[held])
+        log_moments += count * mixture.log_sum_exp(terms)
     bounds = (log_moments - math.log(_TAIL)) / slopes
     low = max(least, math.floor(bounds[slopes < 0].max()))
-    return low, max(low, min(most, math.ceil(bounds[slopes > 0].min())))
+    return low, max(low + 1, min(most, math.ceil(bounds[slopes > 0].min())))
 
 
-def _compose(parts: tuple[LossDistribution, ...], counts: list[int], grid: float) -> Table:
-    low, high = _window(parts, counts)
+def _compose(parts: Sequence[Losses], counts: Sequence[int], grid: float) -> Table:
+    low, high = _window(parts, counts, grid)
     size = fft.next_fast_len(high - low + 1, real=True)
-    spectrum = np.ones(size // 2 + 1, dtype=complex)
+    # Only the frequencies that have not died out are multiplied further.
+    alive, product = np.arange(size // 2 + 1), np.ones(1, dtype=complex)
     # Mass above the window wraps round to a low loss, so it is charged as infinite.
     infinite = _TAIL
-    for part, count in zip(parts, counts, strict=True):
-        folded = np.bincount((part.first + np.arange(len(part.masses))) % size, part.masses, size)
-        spectrum *= fft.rfft(folded) ** count
-        infinite += count * (part.infinite + ROUND_OFF)
+    for at in progress.track(range(len(parts)), "Composing the steps…"):
+        index, masses = parts[at].on_grid(grid)
+        factor = fft.rfft(np.bincount(index.astype(np.int64) % size, masses, size))[alive]
+        keep = np.abs(product) * np.abs(factor) ** counts[at] > 1e-30
+        product = np.broadcast_to(product, keep.shape)[keep] * factor[keep] ** counts[at]
+        alive = alive[keep]
+        infinite += counts[at] * (parts[at].infinite + ROUND_OFF)
+    spectrum = np.zeros(size // 2 + 1, dtype=complex)
+    spectrum[alive] = product
     masses = np.roll(fft.irfft(spectrum, size), -low).clip(min=0)
     # δ(εᵢ) = e⁻ʰ·δ(εᵢ₊₁) + (1 − e⁻ʰ)·P(loss > εᵢ), which cancels nothing.
     above = np.append(0, np.cumsum(masses[:0:-1]))
     deltas = signal.lfilter([-math.expm1(-grid)], [1, -math.exp(-grid)], above)[::-1]
-    return Table(low, grid, np.minimum(deltas + infinite, 1.0))
+    knots = _knots(low, low + size - 1)
+    return Table(knots * grid, np.minimum(deltas[knots.astype(np.int64) - low] + infinite, 1.0))
+
+
+def _knots(low: int, high: int) -> Floats:
+    """Leaving points out only rounds up, and keeps a table small."""
+    if high - low < 2 * _KNOTS:
+        return np.arange(low, high + 1, dtype=float)
+    first, last = np.arcsinh(np.array([low, high]) / _KNOTS)
+    inner = _KNOTS * np.sinh(np.linspace(first, last, max(2048, int((last - first) * _KNOTS))))
+    return np.unique(np.concatenate([[low, high], inner.round().clip(low, high)]))

@@ -12,60 +12,54 @@ from dpmerge_core.messages import round_up
 from dpmerge_core.steps import Claim
 
 Floats = NDArray[np.float64]
-# ε to (δ when a unit is removed, δ when it is added)
-Profile = Callable[[float], tuple[float, float]]
+# Values of ε to two rows: δ when a unit is removed, and δ when it is added.
+Profile = Callable[[Floats], Floats]
 
-_DIGITS = 7
-_LARGEST_EPSILON = 1e30
+DIGITS = 7
+_BRACKETS = np.append(0, np.geomspace(1e-9, 1e30, 79))
 _MOST_CLAIM_LOSSES = 2048
 
 
-def no_privacy(epsilon: float) -> tuple[float, float]:
-    return 1.0, 1.0
+def no_privacy(epsilons: Floats) -> Floats:
+    return np.ones((2, len(epsilons)))
 
 
 def gaussian(mu: float) -> Profile:
     """The closed form of Balle and Wang (2018), through erfcx so that e^ε cannot overflow."""
 
-    def one_way(epsilon: float) -> float:
-        if epsilon < 0:
-            return -math.expm1(epsilon) + math.exp(epsilon) * one_way(-epsilon)
-        if mu == 0:
-            return 0.0
-        z = epsilon / mu - mu / 2
-        scaled = 0.5 * math.exp(-z * z / 2) * special.erfcx((z + mu) / math.sqrt(2))
-        # The factor covers round-off in the difference.
-        return max(0.0, float(special.ndtr(-z) * (1 + 1e-13) - scaled))
-
-    def profile(epsilon: float) -> tuple[float, float]:
-        delta = one_way(epsilon)
-        return delta, delta
+    def profile(epsilons: Floats) -> Floats:
+        deltas = np.zeros(len(epsilons))
+        if mu:
+            z = np.minimum(np.abs(epsilons) / mu - mu / 2, 1e6)
+            scaled = 0.5 * np.exp(-z * z / 2) * special.erfcx((z + mu) / math.sqrt(2))
+            # The factor covers round-off in the difference.
+            deltas = np.maximum(special.ndtr(-z) * (1 + 1e-13) - scaled, 0)
+        below = np.minimum(epsilons, 0)
+        return np.tile(np.exp(below) * deltas - np.expm1(below), (2, 1))
 
     return profile
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """One direction's δ at ε = (first + i)·grid."""
+    """One direction's δ at two or more rising values of ε."""
 
-    first: int
-    grid: float
+    epsilons: Floats
     deltas: Floats
 
-    def at(self, epsilon: float) -> float:
+    def at(self, epsilons: Floats) -> Floats:
         """δ is convex in e^ε, so a chord in e^ε rounds up."""
-        index = math.floor(epsilon / self.grid) - self.first
-        if index >= len(self.deltas) - 1:
-            return float(self.deltas[-1])
-        if index < 0:
-            return 1 - (1 - float(self.deltas[0])) * math.exp(epsilon - self.first * self.grid)
-        past = epsilon - (self.first + index) * self.grid
-        share = math.exp(past - self.grid) * math.expm1(-past) / math.expm1(-self.grid)
-        return float(self.deltas[index] + share * (self.deltas[index + 1] - self.deltas[index]))
+        knots, deltas = self.epsilons, self.deltas
+        inside = epsilons.clip(knots[0], knots[-1])
+        above = knots.searchsorted(inside).clip(1)
+        low, high = knots[above - 1], knots[above]
+        share = np.exp(inside - high) * np.expm1(low - inside) / np.expm1(low - high)
+        found = deltas[above - 1] * (1 - share) + deltas[above] * share
+        return found - (1 - found) * np.expm1(np.minimum(epsilons - knots[0], 0))
 
 
 def tabulated(remove: Table, add: Table) -> Profile:
-    return lambda epsilon: (remove.at(epsilon), add.at(epsilon))
+    return lambda epsilons: np.array([remove.at(epsilons), add.at(epsilons)])
 
 
 def claimed_delta(claims: Sequence[Claim]) -> float:
@@ -88,49 +82,49 @@ def with_claims(base: Profile, claims: Sequence[Claim]) -> Profile:
         high = special.expit(claim.epsilon)
         losses = np.concatenate([losses + claim.epsilon, losses - claim.epsilon])
         chances = np.concatenate([chances * high, chances * special.expit(-claim.epsilon)])
-        losses, chances = pool_upward(losses, chances, _MOST_CLAIM_LOSSES)
+        losses, chances = _pool_upward(losses, chances, _MOST_CLAIM_LOSSES)
     floor = claimed_delta(claims)
 
-    def profile(epsilon: float) -> tuple[float, float]:
-        remove, add = floor + (1 - floor) * (chances @ [base(epsilon - x) for x in losses])
-        return float(remove), float(add)
+    def profile(epsilons: Floats) -> Floats:
+        blocks = np.array_split(epsilons, 1 + len(epsilons) * len(losses) // 2**18)
+        shifted = (base((block[:, None] - losses).ravel()) for block in blocks)
+        mixed = [deltas.reshape(2, -1, len(losses)) @ chances for deltas in shifted]
+        return floor + (1 - floor) * np.concatenate(mixed, axis=1)
 
     return profile
 
 
-def pool_upward(values: Floats, chances: Floats, most: int) -> tuple[Floats, Floats]:
+def _pool_upward(values: Floats, chances: Floats, most: int) -> tuple[Floats, Floats]:
     """A distribution on at most `most` values, in which no value has moved down."""
     values, index = np.unique(values, return_inverse=True)
     chances = np.bincount(index, chances).astype(float)
     if len(values) <= most:
         return values, chances
-    bins = np.ceil((values - values[0]) / (values[-1] - values[0]) * (most - 1))
-    starts = np.flatnonzero(np.diff(bins, prepend=-1))
+    return pooled(values, chances, np.ceil((values - values[0]) / np.ptp(values) * (most - 1)))
+
+
+def pooled(values: Floats, chances: Floats, bins: Floats) -> tuple[Floats, Floats]:
+    """Moves each run of rising values with one bin to the largest of them."""
+    starts = np.flatnonzero(np.diff(bins, prepend=np.nan))
     return np.maximum.reduceat(values, starts), np.add.reduceat(chances, starts)
 
 
 def least_epsilon(profiles: Sequence[Profile], chances: Sequence[float], delta: float) -> float:
     """The least ε, rounded up to seven digits, at which Σ chanceᵢ·δᵢ(ε) ≤ δ in each direction."""
 
-    def holds(epsilon: float) -> bool:
-        remove = add = 0.0
-        for profile, chance in zip(profiles, chances, strict=True):
-            deltas = profile(epsilon)
-            # Summing differences keeps δᵢ = δ exact, whatever the chances round to.
-            remove += chance * (deltas[0] - delta)
-            add += chance * (deltas[1] - delta)
-        return remove <= 0 and add <= 0
+    def holds(epsilons: Floats) -> NDArray[np.bool_]:
+        # Summing differences keeps δᵢ = δ exact, whatever the chances round to.
+        excess = sum(p * (one(epsilons) - delta) for one, p in zip(profiles, chances, strict=True))
+        return np.max(excess, axis=0) <= 0
 
-    if holds(0.0):
-        return 0.0
-    low, high = 0.0, 1.0
-    while not holds(high):
-        low, high = high, high * 8
-        if high > _LARGEST_EPSILON:
-            return math.inf
+    found = holds(_BRACKETS)
+    if found[0] or not found.any():
+        return 0.0 if found[0] else math.inf
+    low, high = _BRACKETS[found.argmax() - 1], _BRACKETS[found.argmax()]
     while high - low > max(high * 1e-8, 1e-15):
-        middle = (low + high) / 2
-        low, high = (low, middle) if holds(middle) else (middle, high)
+        points = np.linspace(low, high, 129)
+        first = 1 + np.append(holds(points[1:-1]), True).argmax()
+        low, high = points[first - 1], points[first]
     # A claim of exactly 0.3 must not come back as 0.3000001.
-    short = round_up(low, _DIGITS)
-    return short if holds(short) else round_up(high, _DIGITS)
+    short = round_up(low, DIGITS)
+    return short if holds(np.array([short]))[0] else round_up(high, DIGITS)

@@ -1,19 +1,24 @@
 """The RDP accountant, on dp-accounting's default orders."""
 
 import logging
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 import dp_accounting
 import numpy as np
 from dp_accounting.rdp import rdp_privacy_accountant
 
+from dpmerge_core import progress
 from dpmerge_core.accounting import mixture
-from dpmerge_core.accounting.cost import Cost
-from dpmerge_core.accounting.profiles import Floats
+from dpmerge_core.accounting.cost import Cost, position_of
+from dpmerge_core.accounting.profiles import DIGITS, Floats
 from dpmerge_core.messages import round_up
 
 ORDERS: Floats = np.array(rdp_privacy_accountant.DEFAULT_RDP_ORDERS, dtype=float)
+# dp-accounting's series takes 40 ms a phase. Past this many, the divergence is integrated.
+_MOST_SERIES = 64
 
 # dp-accounting logs each order whose series does not converge. Leaving one out is safe.
 logging.getLogger("absl").addFilter(lambda record: "failed to converge" not in str(record.msg))
@@ -28,6 +33,9 @@ def _one_step(noise_multiplier: float, sample_rate: float) -> Floats:
     return np.maximum(accountant.rdp, 0) + 1e-15 / (ORDERS - 1)
 
 
+_integrated = lru_cache(maxsize=8192)(lambda position: mixture.renyi(position, ORDERS))
+
+
 @lru_cache(maxsize=1024)
 def curve(cost: Cost) -> Floats | None:
     """RDP at each order, or None where a claim with δ > 0 implies none."""
@@ -36,29 +44,48 @@ def curve(cost: Cost) -> Floats | None:
     if any(claim.delta for claim in cost.claims):
         return None
     total = ORDERS * (cost.mu_squared / 2 + cost.rho)
-    for phase in cost.phases:
-        total += phase.steps * _one_step(phase.noise_multiplier, phase.sample_rate)
-    for position in cost.mixtures:
-        total += position.count * mixture.renyi(position, ORDERS)
+    positions = list(cost.mixtures)
+    if len(cost.phases) > _MOST_SERIES:
+        positions += map(position_of, cost.phases)
+    else:
+        for phase in cost.phases:
+            total += phase.steps * _one_step(phase.noise_multiplier, phase.sample_rate)
+    for position in progress.track(positions, "Composing the steps…"):
+        total += position.count * _integrated(replace(position, count=1))
     for claim in cost.claims:
         # ε-DP implies (ε²/2)-zCDP (Bun and Steinke, 2016).
         total += claim.epsilon * np.minimum(1, ORDERS * claim.epsilon / 2)
     return total
 
 
-def mix(curves: Sequence[Floats], chances: Sequence[float]) -> Floats:
+class Mixer:
     """The RDP of releasing outcome i with chance i."""
-    if len(curves) == 1:
-        return curves[0]
-    stacked = np.array(curves)
-    terms = np.log(chances)[:, None] + (ORDERS - 1) * stacked
-    return np.maximum(np.logaddexp.reduce(terms) / (ORDERS - 1), stacked.min(axis=0))
+
+    def __init__(self, curves: Sequence[Floats]) -> None:
+        # RDP rises with the order, so a higher one stands in for one that did not converge.
+        stacked = np.minimum.accumulate(np.array(curves)[:, ::-1], axis=1)[:, ::-1]
+        self._least, self._most = stacked.min(axis=0), stacked.max(axis=0)
+        gaps = np.subtract(stacked, self._most, np.zeros_like(stacked), where=stacked < self._most)
+        self._terms = np.exp((ORDERS - 1) * gaps)
+        self._scale = 1 / (ORDERS - 1)
+
+    def curve(self, chances: Floats) -> Floats:
+        """Every chance must be above zero."""
+        return np.maximum(self._most + np.log(chances @ self._terms) * self._scale, self._least)
+
+
+@lru_cache(maxsize=64)
+def _conversion(delta: float) -> Floats:
+    return np.log1p(-1 / ORDERS) - np.log(delta * ORDERS) / (ORDERS - 1)
 
 
 def to_epsilon(rdp: Floats, delta: float) -> float:
-    return round_up(float(rdp_privacy_accountant.compute_epsilon(ORDERS, rdp, delta)[0]), 7)
+    """dp-accounting's compute_epsilon (Canonne et al., 2020), without its loop."""
+    if delta**2 + math.expm1(-rdp.min()) > 0:
+        return 0.0
+    return round_up(max(float((rdp + _conversion(delta)).min()), 0.0), DIGITS)
 
 
 def allowance(epsilon: float, delta: float) -> Floats:
     """The most RDP at each order that still converts to (ε, δ)."""
-    return epsilon - np.log1p(-1 / ORDERS) + np.log(delta * ORDERS) / (ORDERS - 1)
+    return epsilon - _conversion(delta)

@@ -1,48 +1,80 @@
 """The second opinion behind every certificate: PLDs built and composed by dp-accounting."""
 
 import math
-from collections.abc import Mapping, Sequence
-from functools import lru_cache, reduce
+from dataclasses import replace
+from functools import lru_cache
+from itertools import zip_longest
 
+import numpy as np
 from dp_accounting.pld import privacy_loss_distribution, privacy_loss_mechanism
+from scipy import optimize
 
-from dpmerge_core.accounting import figures, pld, profiles
+from dpmerge_core import progress
+from dpmerge_core.accounting import figures, mixture, pld, profiles
 from dpmerge_core.accounting.cost import Cost
 from dpmerge_core.accounting.figures import Figure
-from dpmerge_core.accounting.profiles import Profile
+from dpmerge_core.accounting.profiles import Floats, Profile
+from dpmerge_core.messages import round_up
+
+# Grid points that dp-accounting builds in about half a minute.
+_MOST_WORK = 5e6
+SKIPPED = "dp-accounting would need minutes for these steps, so it did not confirm the figure."
 
 
+@lru_cache(maxsize=8)
 def confirmed(
-    costs: Sequence[Cost],
-    chances: Sequence[float],
+    costs: tuple[Cost, ...],
+    chances: tuple[float, ...],
     delta: float,
-    grids: Mapping[Cost, float | None] | None = None,
+    grids: tuple[float | None, ...] = (),
 ) -> Figure:
     """The larger of our figure and dp-accounting's, on the given grids or else on ours."""
-
-    def theirs(cost: Cost) -> Profile:
-        grid = pld.grid_for(cost)
-        if grid and grids and (given := grids.get(cost)):
-            # A grid far from ours would take gigabytes, or say nothing.
-            grid = min(max(given, grid / 4), grid * 4)
-        try:
-            return _profile(cost, grid)
-        except ValueError:
-            if grid is None:
-                raise
-            # dp-accounting rejects a grid point within round-off of log(1 − q).
-            return _profile(cost, grid * 1.37)
-
     ours = figures.of_costs(costs, chances, delta)
-    second = figures.of_costs(costs, chances, delta, profile=theirs)
-    if ours.pld is None or second.pld is None:
+    if ours.pld is None or ours.pld == math.inf:
         return ours
-    return Figure(ours.rdp, max(ours.pld, second.pld), ours.note)
+    if sum(map(_work, set(costs))) > _MOST_WORK:
+        return replace(ours, note=f"{ours.note} {SKIPPED}".strip())
+    theirs = [_on_grid(cost, grid) for cost, grid in zip_longest(costs, grids)]
+
+    def excess(epsilon: float) -> float:
+        at = np.array([epsilon])
+        return sum(p * (one(at).max() - delta) for one, p in zip(theirs, chances, strict=True))
+
+    if excess(ours.pld) <= 0:
+        return ours
+    high = next(
+        (e for e in (ours.pld + 1e-9) * (1 + np.geomspace(1e-3, 1e9, 13)) if excess(e) <= 0), None
+    )
+    if high is None:
+        return replace(ours, pld=math.inf)
+    root = optimize.bisect(excess, ours.pld, high, xtol=1e-15, rtol=1e-8)
+    return replace(ours, pld=round_up(root * (1 + 2e-8) + 2e-15, profiles.DIGITS))
 
 
-@lru_cache(maxsize=16)
+def _work(cost: Cost) -> float:
+    if not (grid := pld.grid_for(cost)):
+        return 0.0
+    spans = (np.ptp(mixture.losses(position)[0].values) for position in cost.positions)
+    return sum(span / grid + 2000 for span in spans)
+
+
+def _on_grid(cost: Cost, given: float | None) -> Profile:
+    grid = pld.grid_for(cost)
+    if grid and given:
+        # A grid far from ours would take gigabytes, or say nothing.
+        grid = min(max(given, grid / 4), grid * 4)
+    try:
+        return _profile(cost, grid)
+    except ValueError:
+        if grid is None:
+            raise
+        # dp-accounting rejects a grid point within round-off of log(1 − q).
+        return _profile(cost, grid * 1.037)
+
+
+@lru_cache(maxsize=8)
 def _profile(cost: Cost, grid: float | None) -> Profile:
-    if cost.unbounded or not (cost.phases or cost.mu_squared):
+    if cost.unbounded or not cost.positions:
         return pld.profile(cost)
     if grid is None:
         composed = privacy_loss_mechanism.GaussianPrivacyLoss(1 / math.sqrt(cost.mu_squared))
@@ -50,19 +82,16 @@ def _profile(cost: Cost, grid: float | None) -> Profile:
         kinds = [(p.noise_multiplier, p.sample_rate, p.steps) for p in cost.phases]
         if cost.mu_squared:
             kinds.append((1 / math.sqrt(cost.mu_squared), 1.0, 1))
-        composed = reduce(
-            lambda a, b: a.compose(b),
-            (
-                privacy_loss_distribution.from_gaussian_mechanism(
-                    sigma, sampling_prob=rate, value_discretization_interval=grid
-                ).self_compose(steps)
-                for sigma, rate, steps in kinds
-            ),
-        )
+        composed = None
+        for sigma, rate, steps in progress.track(kinds, "Recomputing ε with dp-accounting…"):
+            part = privacy_loss_distribution.from_gaussian_mechanism(
+                sigma, sampling_prob=rate, value_discretization_interval=grid
+            ).self_compose(steps)
+            composed = part if composed is None else composed.compose(part)
 
-    def profile(epsilon: float) -> tuple[float, float]:
+    def profile(epsilons: Floats) -> Floats:
         # Its public interface gives only the larger direction, which errs upward in a lottery.
-        delta = float(composed.get_delta_for_epsilon(epsilon)) + cost.sampled_steps * pld.ROUND_OFF
-        return delta, delta
+        deltas = np.array([composed.get_delta_for_epsilon(e) for e in epsilons.tolist()], float)
+        return np.tile(deltas + cost.sampled_steps * pld.ROUND_OFF, (2, 1))
 
     return profiles.with_claims(profile, cost.claims)

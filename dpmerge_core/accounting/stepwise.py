@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import groupby, islice
 
 import numpy as np
 
@@ -15,11 +17,14 @@ from dpmerge_core.accounting.cost import (
     priced_phases,
 )
 from dpmerge_core.accounting.figures import Figure
-from dpmerge_core.accounting.profiles import pool_upward
+from dpmerge_core.accounting.profiles import Floats, pooled
 from dpmerge_core.steps import Phase, Run, Steps
 
-_MOST_SHIFTS = 1024
-_MOST_POSITIONS = 500
+_LISTED = 8
+_LATTICE = 2**16
+# Positions × shifts: a few seconds.
+_MOST_WORK = 40_000
+_MOST_POSITIONS = 2000
 
 
 @dataclass(frozen=True)
@@ -37,11 +42,18 @@ def one_shot_cost(terms: Sequence[tuple[float, float]]) -> Cost:
     return cost_of((Run("average", (Phase(noise, 1.0, 1),)),))
 
 
-def pooled_cost(terms: Sequence[Term], ancestors: Steps) -> Cost:
-    """Treats the runs' steps at each position as one Gaussian mechanism on the average."""
+def pooled_cost(terms: Sequence[Term], ancestors: Steps) -> Cost | None:
+    """Treats the runs' steps at each position as one Gaussian mechanism on the average.
+
+    None where that would take too long.
+    """
+    most = min(_MOST_POSITIONS, _MOST_WORK // min(2 ** len(terms), 1024))
+    positions = list(islice(_positions(terms), most + 1))
+    if len(positions) > most:
+        return None
     base = cost_of(ancestors)
     mu_squared, mixtures = base.mu_squared, []
-    for active, count in _positions(terms):
+    for active, count in positions:
         reach = np.array([scale / phase.sample_rate for scale, phase in active])
         reach /= reach.max()
         noise = math.hypot(*(reach * [phase.noise_multiplier for _, phase in active]))
@@ -51,35 +63,51 @@ def pooled_cost(terms: Sequence[Term], ancestors: Steps) -> Cost:
         if min(rates) == 1 or noise < LEAST_AMPLIFIED_NOISE * reach.sum():
             mu_squared += count * float(reach.sum() / noise) ** 2
             continue
-        shifts, chances = np.zeros(1), np.ones(1)
-        for shift, rate in sorted(zip(reach / noise, rates, strict=True)):
-            shifts, chances = pool_upward(
-                np.concatenate([shifts, shifts + shift]),
-                np.concatenate([chances * (1 - rate), chances * rate]),
-                _MOST_SHIFTS,
-            )
-            shifts, chances = shifts[chances > 0], chances[chances > 0]
+        shifts, chances = _shifts(reach / noise, np.array(rates))
         mixtures.append(Mixture(tuple(shifts.tolist()), tuple(chances.tolist()), count))
     return replace(base, mu_squared=mu_squared, mixtures=tuple(mixtures))
 
 
+def _shifts(reaches: Floats, rates: Floats) -> tuple[Floats, Floats]:
+    """The distribution of Σ reachᵢ·Bernoulli(rateᵢ). Past eight runs, it is rounded up."""
+    if len(reaches) <= _LISTED:
+        shifts, chances = np.zeros(1), np.ones(1)
+        for reach, rate in sorted(zip(reaches, rates, strict=True)):
+            shifts = np.concatenate([shifts, shifts + reach])
+            chances = np.concatenate([chances * (1 - rate), chances * rate])
+        return shifts[chances > 0], chances[chances > 0]
+    unit, chances = reaches.sum() / _LATTICE, np.ones(1)
+    for reach, rate in sorted(zip(reaches, rates, strict=True)):
+        before, chances = chances, np.zeros(len(chances) + math.ceil(reach / unit))
+        chances[: len(before)] = before * (1 - rate)
+        chances[-len(before) :] += before * rate
+    held = np.flatnonzero(chances)
+    shifts, chances = held * unit, chances[held]
+    # Bins are 0.3% of a shift wide, and 3% in the tails, which hardly count.
+    typical = rates @ reaches**2 / (rates @ reaches)
+    scale = np.where(held > 0, np.arcsinh(shifts / typical), -1)
+    tail = np.minimum(np.cumsum(chances), np.cumsum(chances[::-1])[::-1]) < 1e-12
+    return pooled(
+        shifts, chances, np.where(tail, np.ceil(scale / 0.03) + 0.5, np.ceil(scale / 0.003))
+    )
+
+
 def figure(terms: Sequence[Term], ancestors: Steps, certified: Figure, delta: float) -> Figure:
     """The step-wise figure: by each accountant, the smaller of the pooled and certified ε."""
-    if sum(len(priced_phases(term.run)) for term in terms) > _MOST_POSITIONS:
-        return Figure(note=f"The noise schedules have over {_MOST_POSITIONS} phases in all.")
-    pooled = figures.of_costs([pooled_cost(terms, ancestors)], [1.0], delta)
+    cost = pooled_cost(terms, ancestors)
+    if cost is None:
+        return Figure(note="The noise schedules have too many phases in all to be pooled.")
+    found = figures.of_costs([cost], [1.0], delta)
 
     def smaller(ours: float | None, bound: float | None) -> float | None:
         return ours if ours is None or bound is None else min(ours, bound)
 
-    return Figure(
-        smaller(pooled.rdp, certified.rdp), smaller(pooled.pld, certified.pld), pooled.note
-    )
+    return Figure(smaller(found.rdp, certified.rdp), smaller(found.pld, certified.pld), found.note)
 
 
 def _positions(terms: Sequence[Term]) -> Iterator[tuple[list[tuple[float, Phase]], int]]:
     """Stretches of positions with the same active phases, from the runs' last step backwards."""
-    left = [(term.scale, list(priced_phases(term.run))) for term in terms]
+    left = [(term.scale, list(_rounded(term.run))) for term in terms]
     while left := [(scale, phases) for scale, phases in left if phases]:
         count = min(phases[-1].steps for _, phases in left)
         yield [(scale, phases[-1]) for scale, phases in left], count
@@ -87,3 +115,16 @@ def _positions(terms: Sequence[Term]) -> Iterator[tuple[list[tuple[float, Phase]
             last = phases.pop()
             if last.steps > count:
                 phases.append(replace(last, steps=last.steps - count))
+
+
+@lru_cache(maxsize=128)
+def _rounded(run: Run) -> tuple[Phase, ...]:
+    """In a long schedule, neighbouring phases within 0.3% of one σ merge at the least."""
+    phases = priced_phases(run)
+    if len(phases) <= 64:
+        return phases
+    alike = groupby(
+        phases, lambda p: (math.log(p.noise_multiplier or 1e-300) // 0.003, p.sample_rate)
+    )
+    groups = (list(group) for _, group in alike)
+    return tuple(replace(min(group), steps=sum(p.steps for p in group)) for group in groups)

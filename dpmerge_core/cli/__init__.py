@@ -1,15 +1,13 @@
 """The command line. Exit status: 0 done, 1 a check said no, 2 bad input."""
 
-import argparse
 import io
 import os
 import re
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
-from pathlib import Path
 
 from dpmerge_core import progress
+from dpmerge_core.cli.options import build_parser
 from dpmerge_core.messages import InputError, Refused
 
 
@@ -18,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A Windows pipe has no ε.
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    args = _parser().parse_args(_with_negatives(sys.argv[1:] if argv is None else argv))
+    args = build_parser().parse_args(_with_negatives(sys.argv[1:] if argv is None else argv))
     # Imported late, so that --help is quick.
     from dpmerge_core.cli import commands
 
@@ -55,79 +53,3 @@ def _with_negatives(argv: Sequence[str]) -> list[str]:
             word = f"{joined.pop()}={word}"
         joined.append(word)
     return joined
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="dpmerge", description="Merge differentially private models to meet a new epsilon."
-    )
-    parser.add_argument("--version", action="version", version=version("dpmerge"))
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    portfolio_help = "a runs table, a folder or a zip"
-
-    code = argparse.ArgumentParser(add_help=False)
-    code.add_argument(
-        "--model", action="append", default=[], metavar="MODULE:FUNCTION",
-        help="your own function that returns the nn.Module; repeat it for several",
-    )  # fmt: skip
-
-    merge = argparse.ArgumentParser(add_help=False, parents=[code])
-    merge.add_argument("portfolio", type=Path, metavar="PORTFOLIO", help=portfolio_help)
-    merge.add_argument(
-        "--method", required=True, type=str.lower, choices=["rs", "lc"],
-        help="rs: pick one model at random; lc: average the weights",
-    )  # fmt: skip
-    merge.add_argument("--weights", required=True, help="such as 0.5,0.3,0.2, in the table's order")
-    merge.add_argument("--delta", type=float, default=1e-5, help="default: 1e-5")
-    merge.add_argument(
-        "--validation",
-        type=Path,
-        metavar="FILE",
-        help="default: validation.* beside the runs table",
-    )
-    merge.add_argument("--label", metavar="COLUMN", help="the validation table's label column")
-    merge.add_argument(
-        "--public-validation", action="store_true", help="the validation data is public"
-    )
-
-    merge.add_argument(
-        "--metric", choices=["accuracy", "balanced_accuracy", "auc", "rmse"],
-        help="default: accuracy, or rmse for regression",
-    )  # fmt: skip
-    merge.add_argument("--group", metavar="COLUMN", help="also score each subgroup in this column")
-
-    app = commands.add_parser("app", parents=[code], help="open the dashboard")
-    app.add_argument(
-        "portfolio",
-        nargs="?",
-        type=Path,
-        metavar="PORTFOLIO",
-        help="a runs table, a folder, a zip or a saved workspace",
-    )
-    app.add_argument("--port", type=int, help="default: 8501")
-
-    demo = commands.add_parser("demo", help="write the demo's files, as templates for your own")
-    demo.add_argument("folder", type=Path, metavar="DIR")
-    demo.add_argument("--portfolio", choices=["repeated", "ladder"], default="repeated")
-
-    account = commands.add_parser(
-        "account", parents=[merge], help="print a merge's epsilon and accuracy"
-    )
-    account.add_argument("--json", action="store_true", help="print JSON")
-
-    export = commands.add_parser(
-        "export", parents=[merge], help="write the merged model and its certificate"
-    )
-    export.add_argument("--out", required=True, type=Path, metavar="DIR")
-    export.add_argument("--epsilon", type=float, help="the target: refuse a merge that misses it")
-    export.add_argument(
-        "--acknowledge", action="append", default=[],
-        choices=["stepwise-only", "over-target-draw", "poisson-sampling"],
-        help="accept a caveat; it is written to the record",
-    )  # fmt: skip
-
-    verify = commands.add_parser(
-        "verify", help="recompute an export's epsilon and check its hashes"
-    )
-    verify.add_argument("folder", type=Path, metavar="DIR")
-    return parser

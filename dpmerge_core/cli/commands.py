@@ -66,6 +66,27 @@ def account(args: Namespace) -> int:
     return 0
 
 
+def solve(args: Namespace) -> int:
+    portfolio, validation = _data(args)
+    solution = api.solve(
+        portfolio, epsilon=args.epsilon, accuracy=args.accuracy, hit_rate=args.hit_rate,
+        false_alarms=args.false_alarms, method=args.method, basis=args.basis, delta=args.delta,
+        validation=validation,
+    )  # fmt: skip
+    if solution.evaluation is None:
+        raise InputError(f"{args.portfolio}: {solution.message}")
+    if args.json:
+        print(json.dumps(solution.to_json(), indent=2, allow_nan=False))
+    else:
+        merge = solution.evaluation.merge
+        print(textwrap.fill(solution.message, 100))
+        print(f"\n  --method {merge.method} --weights {','.join(map(repr, merge.weights))}\n")
+        _print_evaluation(solution.evaluation)
+    if not solution.reachable:
+        print("dpmerge: the goal cannot be reached. The nearest merge is shown.", file=sys.stderr)
+    return 0 if solution.reachable else 1
+
+
 def export(args: Namespace) -> int:
     portfolio, merge, validation = _inputs(args)
     release = api.export(
@@ -107,11 +128,16 @@ def _inputs(args: Namespace) -> tuple[Portfolio, Merge, Validation | None]:
             "as 0.5,0.3,0.2."
         ) from None
     merge = Merge(args.method, weights)
+    portfolio, validation = _data(args)
+    return portfolio, merge, validation
+
+
+def _data(args: Namespace) -> tuple[Portfolio, Validation | None]:
     portfolio = sources.load_portfolio(args.portfolio, model=args.model)
     path = args.validation or sources.validation_beside(portfolio)
     options = {"label": args.label, "metric": args.metric, "group": args.group}
     validation = load_validation(path, public=args.public_validation, **options) if path else None
-    return portfolio, merge, validation
+    return portfolio, validation
 
 
 def _figure(figure: Figure) -> str:

@@ -1,94 +1,90 @@
-"""The best random selection at a given ε.
+"""The best random selection within a limit.
 
 With one constraint, the linear programme's optimum mixes at most two models, so the pairs are
 solved in closed form and no solver's tolerance enters. The constraint is the larger direction's.
 """
 
+from collections.abc import Sequence
+from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
 
 from dpmerge_core import merge as merging
-from dpmerge_core.accounting import figures, pld, rdp
 from dpmerge_core.accounting.cost import cost_of
 from dpmerge_core.accounting.profiles import Floats
-from dpmerge_core.frontier import Point, pareto
-from dpmerge_core.merge import Merge
+from dpmerge_core.frontier import MARGIN, Point, pareto
+from dpmerge_core.frontier.measures import Measure
 from dpmerge_core.models.scoring import Scorer
 
 _POINTS = 80
-# Leaves room for the export's second opinion.
-_MARGIN = 1 - 2e-4
 
 
-class Selection:
-    def __init__(self, scorer: Scorer, delta: float) -> None:
-        self.portfolio, self.delta = scorer.portfolio, delta
-        scored = scorer.singles()
-        self.own = {m: f for m in scored if (f := merging.own_figure(m, delta)).finite}
-        self.accuracies = np.array([scored[model].value for model in self.own])
-        self.costs = [cost_of(model.steps) for model in self.own]
+@lru_cache(maxsize=16)
+def singles(scorer: Scorer, measure: Measure) -> list[Point]:
+    """Each model that has a score and a finite figure, unmerged."""
+    portfolio, found = scorer.portfolio, []
+    for model, score in scorer.singles().items():
+        merge = merging.merge_of(portfolio, "lc", {model: 1.0})
+        found.append(Point(measure.of(portfolio, merge), score.value, merge))
+    return [point for point in found if point.price < np.inf]
 
-    def best(self, epsilon: float, accountant: str) -> Point | None:
-        """`accountant` is 'pld' or 'rdp'."""
-        alone = (
-            np.array([getattr(f, accountant) for f in self.own.values()], dtype=float) <= epsilon
-        )
-        if not alone.any():
+
+def best(scorer: Scorer, measure: Measure, limit: float) -> Point | None:
+    """Checked by the accountant itself."""
+    for margin in (MARGIN, 0.998, 0.0):
+        point = _solved(scorer, measure, singles(scorer, measure), limit, margin)
+        if point is None:
             return None
-        weights = np.zeros(len(alone))
-        weights[np.where(alone, self.accuracies, -np.inf).argmax()] = 1
-        loads = self._pld_loads if accountant == "pld" else self._rdp_loads
-        mixed = _best_pair(loads(epsilon * _MARGIN), self.accuracies)
-        if mixed @ self.accuracies > weights @ self.accuracies and mixed.any():
-            weights = mixed
-        merge = merging.merge_of(self.portfolio, "rs", dict(zip(self.own, weights, strict=True)))
-        return Point(epsilon, float(weights @ self.accuracies), merge)
-
-    def best_certified(self, epsilon: float) -> Point | None:
-        found = [point for name in ("pld", "rdp") if (point := self.best(epsilon, name))]
-        checked = [point for point in found if self._holds(point.merge, epsilon)]
-        return max(checked, key=lambda point: point.accuracy, default=None)
-
-    def _holds(self, merge: Merge, epsilon: float) -> bool:
-        return merging.certified_figure(self.portfolio, merge, self.delta).within(epsilon)
-
-    def frontier(self, accountant: str) -> list[Point]:
-        ends = sorted({e for f in self.own.values() if (e := getattr(f, accountant)) is not None})
-        sweep = set(ends)
-        for low, high in pairwise(ends):
-            # The curve is steepest just before each model's own ε.
-            shares = np.linspace(0, 1, max(8, _POINTS // len(ends)), endpoint=False) ** 2
-            sweep.update((high - (high - low) * shares).tolist())
-        return pareto(filter(None, (self.best(epsilon, accountant) for epsilon in sweep)))
-
-    def _pld_loads(self, epsilon: float) -> Floats:
-        """Each model's δ at ε, as a share of the δ allowed."""
-        deltas = [
-            max(pld.profile(cost)(epsilon)) if figures.has_profile(cost, self.delta) else np.inf
-            for cost in self.costs
-        ]
-        return np.array([deltas]) / self.delta
-
-    def _rdp_loads(self, epsilon: float) -> Floats:
-        """The same, with a row for each order."""
-        none = np.full_like(rdp.ORDERS, np.inf)
-        curves = np.array([none if (c := rdp.curve(cost)) is None else c for cost in self.costs])
-        with np.errstate(over="ignore"):
-            return np.exp((rdp.ORDERS - 1) * (curves - rdp.allowance(epsilon, self.delta))).T
+        if (price := measure.of(scorer.portfolio, point.merge)) <= limit:
+            return Point(price, point.score, point.merge)
+    return None
 
 
-def _best_pair(loads: Floats, accuracies: Floats) -> Floats:
-    """The most accurate weights with Σ weightᵢ·loadᵢ ≤ 1 in some row of `loads`; or zeros."""
-    weights = np.zeros(len(accuracies))
+@lru_cache(maxsize=16)
+def frontier(scorer: Scorer, measure: Measure) -> list[Point]:
+    ends = pareto(singles(scorer, measure))
+    sweep = {point.price for point in ends}
+    for low, high in pairwise(sorted(sweep)):
+        # The curve is steepest just before each model's own ε.
+        shares = np.linspace(0, 1, max(6, _POINTS // len(ends)), endpoint=False) ** 2
+        sweep.update((high - (high - low) * shares).tolist())
+    return pareto(filter(None, (_solved(scorer, measure, ends, at, MARGIN) for at in sweep)))
+
+
+def _solved(
+    scorer: Scorer, measure: Measure, among: Sequence[Point], limit: float, margin: float
+) -> Point | None:
+    scores, alone = np.array([p.score for p in among]), np.array([p.price <= limit for p in among])
+    if not alone.any():
+        return None
+    models = [point.merge.chosen(scorer.portfolio)[0][0] for point in among]
+    weights = np.zeros(len(among))
+    weights[np.where(alone, scores, -np.inf).argmax()] = 1
+    if limit * margin:
+        mixed = _best_pair(
+            measure.loads([cost_of(m.steps) for m in models], limit * margin), scores
+        )
+        weights = mixed if mixed.any() and mixed @ scores > weights @ scores else weights
+    merge = merging.merge_of(scorer.portfolio, "rs", dict(zip(models, weights, strict=True)))
+    return Point(limit, float(weights @ scores), merge)
+
+
+def _best_pair(loads: Floats, scores: Floats) -> Floats:
+    """The best weights with Σ weightᵢ·loadᵢ ≤ 1 in some row of `loads`; or zeros."""
+    weights = np.zeros(len(scores))
+    loads = loads[(loads <= 1).any(axis=1)]
     safe, risky = loads[:, :, None], loads[:, None, :]
     with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
         share = (1 - safe) / (risky - safe)
         usable = (safe <= 1) & (risky > 1) & (share > 1e-12)
-        value = np.where(
-            usable, accuracies[:, None] + share * (accuracies - accuracies[:, None]), -np.inf
-        )
+        value = np.where(usable, scores[:, None] + share * (scores - scores[:, None]), -np.inf)
     if usable.any():
         row, i, j = np.unravel_index(value.argmax(), value.shape)
         weights[i], weights[j] = 1 - share[row, i, j], share[row, i, j]
     return weights
+
+
+def forget() -> None:
+    singles.cache_clear()
+    frontier.cache_clear()

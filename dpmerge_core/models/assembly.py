@@ -1,6 +1,7 @@
 """The tensors that a network runs on: a checkpoint over its frozen base, with LoRA folded in."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 
 from dpmerge_core.models import Unscorable, averaging, lora
@@ -11,8 +12,17 @@ from dpmerge_core.portfolio.values import Model, Portfolio
 _OF_THE_LOSS = re.compile(r"(criterion|loss\w*)\.(pos_)?weight")
 
 
-def _runs(key: str) -> bool:
-    return not (lora.is_spare(key) or _OF_THE_LOSS.fullmatch(key))
+def _running(model: Model) -> list[str]:
+    """Its keys that the network uses. A wrapper may hold the network twice, under two names."""
+    facts = model.checkpoint.tensors if model.checkpoint else {}
+    keys = [key for key in facts if not (lora.is_spare(key) or _OF_THE_LOSS.fullmatch(key))]
+    holders: dict[str, dict[str, str]] = defaultdict(dict)
+    for key in keys:
+        top, _, rest = key.partition(".")
+        holders[top][rest] = facts[key].digest
+    first, *others = holders.values() or [{}]
+    copies = bool(others) and "" not in first and all(other == first for other in others)
+    return [key for key in keys if key.startswith(f"{next(iter(holders))}.")] if copies else keys
 
 
 def base_of(model: Model, portfolio: Portfolio) -> Model | None:
@@ -20,13 +30,14 @@ def base_of(model: Model, portfolio: Portfolio) -> Model | None:
     parent = next((m for m in portfolio.models if m.name in model.ancestors[-1:]), None)
     if parent is None or parent.checkpoint is None:
         return None
-    own = {lora.plain_name(key) for key in lora.shapes_of(model) if _runs(key)}
+    own = {lora.plain_name(key) for key in _running(model)}
     return parent if own < shapes(parent, portfolio).keys() else None
 
 
 def shapes(model: Model, portfolio: Portfolio) -> dict[str, tuple[int, ...]]:
     base = base_of(model, portfolio)
-    own = {lora.plain_name(k): shape for k, shape in lora.shapes_of(model).items() if _runs(k)}
+    held = lora.shapes_of(model)
+    own = {lora.plain_name(key): held[key] for key in _running(model)}
     return (shapes(base, portfolio) if base else {}) | own
 
 
@@ -41,7 +52,7 @@ def tensors(
     first, merged = models[0], averaging.average(models, weights, load)
     base = base_of(first, portfolio)
     found = tensors([base], [1.0], portfolio, preloaded, load) if base else {}
-    for key in filter(_runs, merged):
+    for key in _running(first):
         tensor = merged[key]
         found[lora.plain_name(key)] = tensor.float() if tensor.is_floating_point() else tensor
     for adapter in lora.adapters(lora.shapes_of(first)):

@@ -45,6 +45,10 @@ def shapes_of(model: Model) -> dict[str, tuple[int, ...]]:
     return {key: facts.shape for key, facts in tensors.items()}
 
 
+def is_adapted(model: Model) -> bool:
+    return bool(model.checkpoint) and any("lora_" in key for key in shapes_of(model))
+
+
 def adapters(shapes: Shapes) -> list[Adapter]:
     found = []
     for key in shapes:

@@ -1,5 +1,6 @@
 """Runs single and merged weights over the validation data."""
 
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from functools import cache
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.utils.flop_counter import FlopCounterMode
 
 from dpmerge_core import progress
 from dpmerge_core.accounting import figures
@@ -42,6 +44,7 @@ class Runner:
         self._kind = cache(self._kind_of)
         self._setups: dict[object, Setup] = {}
         self._singles: dict[Model, NDArray[np.float32]] = {}
+        self._operations: dict[object, int] = {}
         self._setting_up = threading.Lock()
         self.notes: dict[Model, str] = {}
 
@@ -81,7 +84,7 @@ class Runner:
         alike = (m for m in self.portfolio.models if self._kind(m) == self._kind(model))
         judge = max(alike, key=lambda m: figures.of_steps(m.steps, 1e-5).epsilon or 0.0)
         tensors = assembly.tensors([judge], [1.0], self.portfolio, {}, self._load)
-        rows = self.sample(_LAYOUT_ROWS)
+        rows = self.data.shuffled[:_LAYOUT_ROWS]
 
         def merit(network: Network) -> float:
             outputs = _forward(Setup(network, inputs), tensors, rows, "Trying CNN layouts…")
@@ -90,9 +93,23 @@ class Runner:
         networks = (layers.network(chain, shapes, layers.describe(chain)) for chain in layouts)
         return replace(max(networks, key=merit), guessed=True)
 
-    def sample(self, size: int) -> Rows:
-        """A fixed random part of the rows."""
-        return np.sort(np.random.default_rng(0).permutation(len(self.all_rows))[:size])
+    def effort(self, models: Sequence[Model]) -> tuple[float, float]:
+        """Rough seconds for one average: a fixed part, and a part for each row."""
+        shapes = lora.shapes_of(models[0]).values()
+        if self.is_linear(models):
+            return 1e-4, 5e-9 * len(models) * min(shape[0] for shape in shapes) + 5e-8
+        if self._kind(models[0]) not in self._operations:
+            setup = self.setup(models[0])
+            tensors = assembly.tensors(
+                models[:1], [1.0], self.portfolio, setup.network.preloaded, self._load
+            )
+            with FlopCounterMode(display=False) as counter:
+                _forward(setup, tensors, self.all_rows[:1], "")
+            self._operations[self._kind(models[0])] = counter.get_total_flops() + 100 * math.prod(
+                setup.inputs.shape
+            )
+        fixed = 3e-4 + len(models) * sum(2e-5 + 2e-9 * math.prod(shape) for shape in shapes)
+        return fixed, 3e-7 + self._operations[self._kind(models[0])] / 4e10
 
     def is_linear(self, models: Sequence[Model]) -> bool:
         """Whether the outputs of their average are the average of their outputs."""
@@ -116,7 +133,7 @@ class Runner:
         found = self._predictions(models[0], setup.network, outputs, rows)
         notes = [f"Run as {setup.network.description}.", *setup.inputs.notes, found.note]
         if len(models) == 1:
-            adapted = any(map(lora.is_factor, lora.shapes_of(models[0])))
+            adapted = lora.is_adapted(models[0])
             notes += ["Its LoRA updates are added to the weights."] * adapted
             self.notes[models[0]] = " ".join(filter(None, notes))
         return found

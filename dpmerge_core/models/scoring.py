@@ -5,6 +5,9 @@ from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
+import numpy as np
+from numpy.typing import NDArray
+
 from dpmerge_core.messages import InputError
 from dpmerge_core.models import Unscorable
 from dpmerge_core.models.metrics import METRICS, Metric, Predictions
@@ -14,6 +17,10 @@ from dpmerge_core.portfolio.values import Model, Portfolio
 
 if TYPE_CHECKING:
     from dpmerge_core.models.runner import Runner
+
+_QUICK_SECONDS = 0.025
+_ESTIMATE_SECONDS = 0.04
+_FEWEST_ROWS = 64
 
 
 class Scorer:
@@ -87,6 +94,31 @@ class Scorer:
     def how_run(self, model: Model) -> str:
         measured = isinstance(self._measured(model), Score)
         return self.runner([model]).notes.get(model, "") if measured else ""
+
+    @cached_property
+    def halves(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """The rows that choose LC weights, and the rows that are held out to report on."""
+        assert self.validation
+        tuning, held_out = np.array_split(self.validation.shuffled, 2)
+        return tuning, held_out
+
+    def is_quick(self, models: Sequence[Model]) -> bool:
+        """Whether their average can be scored on all the data between two frames of a drag."""
+        if len(models) < 2 or not set(models) <= self.measured().keys():
+            return True
+        fixed, each = self.runner(models).effort(models)
+        return fixed + each * sum(map(len, self.halves)) < _QUICK_SECONDS
+
+    def estimate(self, models: tuple[Model, ...], weights: tuple[float, ...]) -> Score:
+        """From a fixed subsample, less the luck that the single models have on it."""
+        runner = self.runner(models)
+        size = max(_FEWEST_ROWS, int(_ESTIMATE_SECONDS / runner.effort(models)[1]))
+        rows = runner.data.shuffled[:size]
+        found = self.metric.of(runner.predict(models, weights, rows)).value
+        for model, weight in zip(models, weights, strict=True):
+            there = self.metric.of(runner.predict([model], [1.0], rows)).value
+            found += weight * (self.single(model).value - there)
+        return Score(float(np.clip(found, *((0, 1) if self.metric.sign > 0 else (-np.inf, 0)))))
 
     def _predictions(self, models: tuple[Model, ...], weights: tuple[float, ...]) -> Predictions:
         return self.runner(models).predict(models, weights)

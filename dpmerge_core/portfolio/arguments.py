@@ -19,7 +19,6 @@ _COUNTS = (
     "gradient_accumulation_steps",
 )
 _RESUMED = frozenset({"resume", "resumefromcheckpoint", "resumepath", "initcheckpoint"})
-_EPOCHS_DONE = frozenset({"epoch", "currentepoch"})
 
 
 def mappings(node: Any) -> Iterator[Mapping[Any, Any]]:
@@ -57,7 +56,7 @@ def raising_epsilon(node: Any) -> dict[str, Any]:
         elif name in _COUNTS and number and value >= 1:
             costlier = min if name == "num_microbatches" else max
             found[name] = costlier(value, found.get(name, value))
-        elif name == "seed" and type(value) is int:
+        elif name == "seed" and type(value) is int and value != -1:
             found.setdefault(name, value)
     return found
 
@@ -89,8 +88,8 @@ def resumed_from(node: Any) -> str | None:
     return next((str(v) for v in named if v and str(v).lower() not in ("none", "false")), None)
 
 
-def epochs_done(node: Any) -> float:
-    found = (v for k, v in _scalars(node) if key_of(k) in _EPOCHS_DONE and type(v) in (int, float))
+def counter(node: Any, *names: str) -> float:
+    found = (v for k, v in _scalars(node) if key_of(k) in names and type(v) in (int, float))
     return max((min(value, 1e12) for value in found if value > 0), default=0)
 
 
@@ -116,7 +115,9 @@ def optimizer_cells(extras: Mapping[Any, Any]) -> dict[str, str]:
         cells["momentum"] = repr(momentum.pop())
     # The saved rate is only the last one.
     rates = values("lr")
-    scheduled = values("initial_lr") or any("lr_sched" in str(k) and extras[k] for k in extras)
+    scheduled = values("initial_lr") or any(
+        ("lr_sched" in str(k) or "clip_sched" in str(k)) and extras[k] for k in extras
+    )
     if scheduled or len(rates) != 1 or not min(rates) > 0:
         cells["lr_schedule"] = "varies"
     else:

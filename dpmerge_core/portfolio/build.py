@@ -153,8 +153,8 @@ class _Builder:
                 groups[
                     f"seed:{(seeds.digest if digests else seeds.canonical)(fields['seed'])}"
                 ].add(name)
-            if "seed_digest" in fields:
-                groups[f"seed:{fields['seed_digest']}"].add(name)
+            for digest in fields.get("seed_digest", "").split():
+                groups[f"seed:{digest}"].add(name)
         private = {name: one for name, one in self.checkpoints.items() if name in keys}
         for found in noise.shared_noise_groups(private):
             joined = [
@@ -176,7 +176,8 @@ class _Builder:
                 message = (
                     f"{listing(n for n in self.where if n in names)} {evidence}, so they drew the "
                     "same noise. Averaging them, or releasing two, has no ε. One of them alone, or "
-                    f"one picked at random, keeps its ε. {seeds.RESEED}"
+                    "one picked at random, keeps its ε, unless another of them is its ancestor. "
+                    f"{seeds.RESEED}"
                 )
                 self.notices.append(Notice("shared_noise", message))
         return labels

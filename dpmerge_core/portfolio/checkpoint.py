@@ -52,7 +52,8 @@ def _read(path: Path, stamp: object) -> Checkpoint:
         history=_history(extras, path),
         rows=(metadata, optimizer, stated),
         resumed_from=arguments.resumed_from(saved),
-        epochs_done=arguments.epochs_done(saved),
+        epochs_done=arguments.counter(saved, "epoch", "currentepoch"),
+        steps_done=arguments.counter(saved, "globalstep"),
         notices=tuple(notices),
         class_sums=_class_sums(weights),
     )

@@ -26,6 +26,11 @@ def check_model(training: Training, checkpoint: Checkpoint | None) -> None:
     if checkpoint:
         _check_saved_state(training, checkpoint)
     if run.shuffled:
+        if "epochs" not in fields:
+            training.assumptions.append(
+                "Each epoch but the last ran to its end. If some were cut short, give their number "
+                "as epochs: each one begun counts."
+            )
         ours, poisson = (
             show_epsilon(figures.of_steps((r,), figures.DEFAULT_DELTA).epsilon)
             for r in (run, replace(run, shuffled=False))
@@ -102,6 +107,14 @@ def _check_saved_state(training: Training, checkpoint: Checkpoint) -> None:
                 f"{epochs:.0f}. A job resumed with a new engine forgets its earlier steps, "
                 "and then "
                 "ε is too small. Give the whole run's steps or epochs in the runs table.",
+            )
+        # With a history, the counter may count the parts of a split batch.
+        elif "history" not in fields and checkpoint.steps_done > run.length > 0:
+            training.warn(
+                "history_conflict",
+                f"its file says {checkpoint.steps_done:,.0f} steps, but its metadata says "
+                f"{run.length:,}. If each of the file's steps added noise, ε is too small. "
+                "Correct steps.",
             )
     names = [name for name in checkpoint.tensors if name not in checkpoint.running_statistics]
     if fitted := [name for name in names if _FITTED.search(name.lower())]:

@@ -27,6 +27,7 @@ class Checkpoint:
     notices: tuple[Notice, ...] = ()
     resumed_from: str | None = None
     epochs_done: float = 0
+    steps_done: float = 0
     # For layers that may be the last: the weight summed over its classes, and its round-off.
     class_sums: dict[str, tuple[NDArray[np.float64], float]] = field(default_factory=dict)
 

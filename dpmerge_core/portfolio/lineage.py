@@ -131,7 +131,7 @@ class Family:
         if first == theirs.get("parent") or second == ours.get("parent"):
             return ""
         differ = [key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]]
-        if keys := sorted({"seed", "seed_digest", "max_grad_norm", "optimizer"} & {*differ}):
+        if keys := sorted({"seed", "max_grad_norm", "optimizer"} & {*differ}):
             return f"{keys[0]} differs"
         if "learning_rate" in differ and not any("lr_schedule" in one for one in (ours, theirs)):
             return "learning_rate differs, and no lr_schedule says that it changed within the run"

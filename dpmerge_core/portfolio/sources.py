@@ -60,6 +60,8 @@ def load_portfolio(
 def discover(path: Path) -> tuple[Path, list[Row], list[Notice]]:
     """The folder that `file` cells are relative to, and the rows."""
     path.stat()
+    if path.suffix.lower() == ".dpmerge":
+        raise InputError(f"{path.name}: this is a saved workspace. Open it with `dpmerge app`.")
     if path.suffix.lower() == ".zip" and path.is_file():
         folder = Path(tempfile.mkdtemp(prefix="dpmerge-"))
         atexit.register(shutil.rmtree, folder, ignore_errors=True)

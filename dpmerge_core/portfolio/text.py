@@ -75,7 +75,7 @@ def is_decoration(cells: Iterable[str]) -> bool:
     filled = [cell for cell in cells if cell]
     if any(map(has_multiplier, filled)):
         return False
-    return all(re.fullmatch(r"[(\[]\D*[)\]]|:?---+:?|```\w*", cell) for cell in filled)
+    return all(re.fullmatch(r"[(\[]\D*[)\]]|:?-+:?|```\w*", cell) for cell in filled)
 
 
 def key_of(heading: str) -> str:

@@ -58,6 +58,11 @@ class Validation:
         return found
 
     @cached_property
+    def shuffled(self) -> NDArray[np.intp]:
+        """The rows in a fixed random order, from which every sample and split is cut."""
+        return np.random.default_rng(0).permutation(len(self.x))
+
+    @cached_property
     def groups(self) -> tuple[list[str], NDArray[np.intp]]:
         """The subgroups' names, and each row's subgroup."""
         assert self.group

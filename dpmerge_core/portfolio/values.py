@@ -45,6 +45,11 @@ class Portfolio:
     def names(self) -> tuple[str, ...]:
         return tuple(model.name for model in self.models)
 
+    @property
+    def protected(self) -> str:
+        """What one ε protects, as a noun."""
+        return self.unit or "record"
+
     def with_ancestors(self, models: list[Model]) -> list[Model]:
         names = {name for model in models for name in (model.name, *model.ancestors)}
         return [model for model in self.models if model.name in names]

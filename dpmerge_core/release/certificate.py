@@ -4,7 +4,7 @@ Stored certificates must open in every later release. New keys may be added. A c
 meaning of a key, or a key that raises ε, needs a new FORMAT_VERSION and a reader for the old one.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,15 +38,12 @@ class Statement:
         return [cost_of(steps) for steps in self.outcomes]
 
     def figure(self) -> Figure:
-        return self._confirmed(self.costs, self.chances)
+        return reference.confirmed(tuple(self.costs), self.chances, self.delta, self.grids)
 
     def own_figure(self) -> Figure:
         """The ε of the released weights, with no credit for the lottery."""
-        return self._confirmed([self.costs[self.released]], [1.0])
-
-    def _confirmed(self, costs: Sequence[Cost], chances: Sequence[float]) -> Figure:
-        grids = dict(zip(self.costs, self.grids, strict=False))
-        return reference.confirmed(costs, chances, self.delta, grids)
+        at = slice(self.released, self.released + 1)
+        return reference.confirmed(tuple(self.costs[at]), (1.0,), self.delta, self.grids[at])
 
 
 def figure_to_json(figure: Figure) -> dict[str, Any]:
@@ -62,6 +59,7 @@ def to_json(statement: Statement, keys: Mapping[str, str]) -> dict[str, Any]:
         "delta": statement.delta,
         "certified": figure_to_json(statement.figure()),
         "released_model": figure_to_json(statement.own_figure()),
+        "notes": statement.figure().note,
         "neighbouring": "add-or-remove",
         "released_outcome": statement.released,
         "outcomes": [

@@ -4,6 +4,7 @@ import json
 import re
 import secrets
 import shutil
+import time
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Literal
@@ -35,6 +36,13 @@ def is_token(text: object) -> bool:
 
 
 @dataclass
+class Pin:
+    name: str
+    method: Literal["lc", "rs"]
+    weights: dict[str, Share]
+
+
+@dataclass
 class Settings:
     """Where the Merge page's controls stand. `weights` holds the ticked models."""
 
@@ -43,6 +51,8 @@ class Settings:
     weights: dict[str, Share] = field(default_factory=dict)
     delta: Annotated[float, Field(ge=1e-30, le=0.5)] = 1e-5
     basis: Literal["certified", "stepwise"] = "certified"
+    locked: list[str] = field(default_factory=list)
+    pins: Annotated[list[Pin], Field(max_length=64)] = field(default_factory=list)
 
 
 @dataclass
@@ -121,6 +131,7 @@ class Workspace:
         self.files = self.folder / "files"
         self.validation_folder = self.folder / "validation"
         self.state_file = self.folder / STATE_FILE
+        self.read_at = time.time()
         exists = self.state_file.exists()
         self.state = read_state(self.state_file, str(self.state_file)) if exists else State()
 

@@ -1,30 +1,83 @@
 """The Merge page's ticks and sliders, which always sum to 1."""
 
+import math
+
 from dpmerge_core import demo
 from dpmerge_core import merge as merging
 from dpmerge_core.merge import Merge
-from dpmerge_core.messages import InputError, round_up
+from dpmerge_core.messages import InputError, quoted, round_up
 from dpmerge_core.models import compatibility
+from dpmerge_core.portfolio import text
 from dpmerge_core.portfolio.values import Portfolio
-from dpmerge_core.workspace.store import Settings, State
+from dpmerge_core.workspace.store import Settings, Workspace
 
 Weights = dict[str, float]
 
 
-def moved(weights: Weights, name: str, share: float) -> Weights:
-    """Sets one weight. The other ticked models share the rest in their old proportions."""
-    others = {other: weight for other, weight in weights.items() if other != name}
-    if not others:
-        return {name: 1.0}
-    total = sum(others.values())
-    rest = {n: (1 - share) * (w / total if total else 1 / len(others)) for n, w in others.items()}
-    return {**rest, name: share}
+# A slider's stops. An RS figure responds to the log of a weight, so its low end is logarithmic.
+STOPS = {
+    "lc": [step / 100 for step in range(101)],
+    "rs": [
+        0.0,
+        *(
+            float(f"{m}e{e}")
+            for e in range(-6, -1)
+            for m in (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8, 9)
+        ),
+        *(step / 100 for step in range(10, 101)),
+    ],
+}
 
 
-def ticked(weights: Weights, name: str, on: bool) -> Weights:
-    if on:
-        return moved(weights, name, 1 / len({*weights, name}))
-    return {n: w for n, w in moved(weights, name, 0.0).items() if n != name}
+def position_of(share: float, method: str) -> int:
+    stops = STOPS[method]
+    return min(range(len(stops)), key=lambda at: abs(stops[at] - share))
+
+
+def typed_share(percent: str) -> float:
+    try:
+        share = (
+            text.parse_number(percent.strip().removesuffix("%"), "," if "," in percent else ".")
+            / 100
+        )
+    except ValueError:
+        share = math.nan
+    if not (share == 0 or 1e-12 <= share <= 1):
+        raise InputError(
+            f"{quoted(percent)} is no weight. Type a percentage from 0 to 100, such as 0.0001."
+        )
+    return share
+
+
+def move(settings: Settings, name: str, share: float) -> None:
+    """Sets one weight. The other unlocked models share what is left, in their old proportions."""
+    held = {n: w for n, w in settings.weights.items() if n != name}
+    free = {n: w for n, w in held.items() if n not in settings.locked}
+    room = max(1 - math.fsum(w for n, w in held.items() if n not in free), 0.0)
+    share = min(share, room) if free else room
+    # What round-off leaves of a difference is no weight, and would count as a model in full.
+    left, total = room - share if room - share > 1e-14 else 0.0, sum(free.values())
+    rest = {n: left * (w / total if total else 1 / len(free)) for n, w in free.items()}
+    settings.weights = {**held, **rest, name: share if share > 1e-14 else 0.0}
+
+
+def tick(settings: Settings, name: str, on: bool) -> None:
+    others = settings.weights.keys() - {name}
+    # With every other weight locked, one of them would have to move.
+    settings.locked = [
+        n for n in settings.locked if n in others and not others <= set(settings.locked)
+    ]
+    room = 1 - math.fsum(settings.weights[n] for n in settings.locked)
+    move(settings, name, room / (len(others) - len(settings.locked) + 1) if on else 0.0)
+    if not on:
+        del settings.weights[name]
+
+
+def load(settings: Settings, merge: Merge, portfolio: Portfolio) -> None:
+    models, shares = merge.chosen(portfolio)
+    settings.method = "rs" if merge.method == "rs" else "lc"
+    settings.weights = {model.name: share for model, share in zip(models, shares, strict=True)}
+    settings.locked = []
 
 
 def merge_from(settings: Settings, portfolio: Portfolio) -> Merge | None:
@@ -33,13 +86,16 @@ def merge_from(settings: Settings, portfolio: Portfolio) -> Merge | None:
     return Merge(settings.method, weights) if any(weights) else None
 
 
-def settings_for(state: State, portfolio: Portfolio) -> Settings:
+def settings_for(space: Workspace, portfolio: Portfolio) -> Settings:
     """The stored settings. They start afresh when a ticked model has gone."""
+    state = space.state
     old = state.settings.get(state.source)
     if old and old.weights.keys() <= set(portfolio.names):
         return old
     settings = old or Settings(target=_first_target(state.source, portfolio))
-    settings.weights = _first_weights(portfolio, settings)
+    settings.weights, settings.locked = _first_weights(portfolio, settings), []
+    if old:
+        space.save()
     return settings
 
 

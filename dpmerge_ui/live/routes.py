@@ -1,0 +1,138 @@
+"""What the browser asks during a drag. A route sees no session, so a token stands for one."""
+
+import secrets
+import time
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+import pydantic
+from pydantic import Field
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import FileResponse, JSONResponse, Response
+from starlette.routing import BaseRoute, Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from dpmerge_core.messages import InputError
+from dpmerge_core.models.scoring import Scorer
+from dpmerge_core.workspace import weights
+from dpmerge_core.workspace.store import Settings, Share, Workspace
+from dpmerge_ui import readings
+from dpmerge_ui.live.component import PLOTLY, ROOT, STATIC, static_url
+
+_MOST_SESSIONS = 32
+_MOST_BYTES = 2**14
+
+
+@dataclass(frozen=True)
+class Session:
+    workspace: str
+    source: str
+    scorer: Scorer
+    settings: Settings
+
+
+class Move(pydantic.BaseModel):
+    """The weights before the move, by model (null if not ticked), and what happened to one."""
+
+    token: str
+    weights: list[Share | None]
+    locked: list[int] = []
+    index: Annotated[int, Field(ge=0)] = 0
+    position: Annotated[int, Field(ge=0)] | None = None
+    typed: str | None = None
+    tick: bool | None = None
+    lock: bool | None = None
+    commit: bool = False
+
+
+_sessions: OrderedDict[str, Session] = OrderedDict()
+
+
+def register(token: str | None, session: Session) -> str:
+    """A session keeps its token until its models change."""
+    known = _sessions.pop(token or "", None)
+    same = known and known.scorer.portfolio is session.scorer.portfolio
+    token = token if token and same else secrets.token_hex(16)
+    _sessions[token] = session
+    while len(_sessions) > _MOST_SESSIONS:
+        _sessions.popitem(last=False)
+    return token
+
+
+def forget() -> None:
+    _sessions.clear()
+
+
+def _settings_after(move: Move, session: Session) -> Settings:
+    names = session.scorer.portfolio.names
+    held = {name: w for name, w in zip(names, move.weights, strict=True) if w is not None}
+    settings = replace(session.settings, weights=held, locked=[names[at] for at in move.locked])
+    name, stops = names[move.index], weights.STOPS[settings.method]
+    if move.lock is not None:
+        settings.locked = [n for n in settings.locked if n != name] + [name] * move.lock
+    elif move.tick is not None:
+        weights.tick(settings, name, move.tick)
+    elif move.typed is not None:
+        weights.move(settings, name, weights.typed_share(move.typed))
+    elif move.position is not None:
+        weights.move(settings, name, stops[move.position])
+    return settings
+
+
+def _move(move: Move, session: Session) -> dict[str, Any]:
+    settings = _settings_after(move, session)
+    if move.commit:
+        space = Workspace(session.workspace)
+        stored = space.state.settings.get(session.source, settings)
+        space.state.settings[session.source] = replace(
+            stored, weights=settings.weights, locked=settings.locked
+        )
+        space.save()
+    return {
+        "stamp": time.time(),
+        "sliders": readings.sliders(session.scorer.portfolio, settings),
+        "reading": readings.reading(session.scorer, settings),
+    }
+
+
+def _estimate(move: Move, session: Session) -> dict[str, Any]:
+    return readings.reading(session.scorer, _settings_after(move, session), effort="estimate")
+
+
+def _endpoint(
+    answer: Callable[[Move, Session], object],
+) -> Callable[[Request], Awaitable[Response]]:
+    async def respond(request: Request) -> Response:
+        body = b""
+        async for chunk in request.stream():
+            if len(body := body + chunk) > _MOST_BYTES:
+                return _reply({"error": "The request is too long."}, 413)
+        try:
+            move = Move.model_validate_json(body)
+            if (session := _sessions.get(move.token)) is None:
+                return _reply({"error": "These sliders have expired. Please try again."}, 404)
+            return _reply(await run_in_threadpool(answer, move, session), 200)
+        except InputError as error:
+            return _reply({"error": str(error)}, 422)
+        except (ValueError, IndexError):
+            return _reply({"error": "The request does not fit these models."}, 400)
+
+    return respond
+
+
+def _reply(content: object, status: int) -> Response:
+    # On a kept connection, a delayed acknowledgement holds each small reply for 40 ms.
+    return JSONResponse(content, status, {"Connection": "close", "Cache-Control": "no-store"})
+
+
+def routes() -> list[BaseRoute]:
+    forever = {"Cache-Control": "max-age=31536000, immutable"}
+    return [
+        Route(f"{ROOT}/move", _endpoint(_move), methods=["POST"]),
+        Route(f"{ROOT}/estimate", _endpoint(_estimate), methods=["POST"]),
+        Route(f"{static_url()}/plotly.js", lambda request: FileResponse(PLOTLY, headers=forever)),
+        Mount(static_url(), StaticFiles(directory=STATIC)),
+    ]

@@ -1,0 +1,22 @@
+// Streamlit calls this for each part, and again whenever a part's data changes.
+import { mountPlot } from "./plot.js";
+import { mountSliders } from "./sliders.js";
+import { fromPage } from "./store.js";
+import { mountTiles } from "./tiles.js";
+
+const PARTS = {
+  sliders: mountSliders,
+  tiles: mountTiles,
+  plot: mountPlot,
+  exact: (root, { data }) => fromPage(data),
+};
+
+export default function (component) {
+  const { parentElement, data } = component;
+  let root = parentElement.querySelector(":scope > .dp");
+  if (!root) {
+    root = parentElement.appendChild(document.createElement("div"));
+    root.className = `dp dp-${data.part}`;
+  }
+  PARTS[data.part](root, component);
+}
