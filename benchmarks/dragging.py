@@ -1,5 +1,6 @@
 """From a pointer's move to new figures on the screen, against a trivial Streamlit app."""
 
+import math
 import os
 import statistics
 import sys
@@ -22,7 +23,8 @@ WATCH = """([event, watched]) => {
     return what === "style" ? node.style.transform : node.textContent;
   });
   const before = read();
-  window.delay = new Promise((resolve) => addEventListener(event, ({ timeStamp }) => {
+  const never = new Promise((resolve) => setTimeout(resolve, 2000, null));
+  const changed = new Promise((resolve) => addEventListener(event, ({ timeStamp }) => {
     const observer = new MutationObserver(() => {
       if (read().some((now, at) => now === before[at])) return;
       observer.disconnect();
@@ -31,8 +33,14 @@ WATCH = """([event, watched]) => {
     const everything = { subtree: true, childList: true, characterData: true, attributes: true };
     observer.observe(document.body, everything);
   }, { once: true, capture: true }));
+  window.delay = Promise.race([changed, never]);
 }"""
 PLACES = [0.55 + 0.005 * at + 0.25 * (at % 2) for at in range(30)]
+
+
+def median(delays: list[float | None]) -> float:
+    """A move that changed nothing counts as endless."""
+    return statistics.median(math.inf if delay is None else delay for delay in delays)
 
 
 def trivial(folder: Path) -> float:
@@ -51,7 +59,7 @@ def trivial(folder: Path) -> float:
             page.mouse.up()
             delays.append(page.evaluate("() => window.delay"))
             page.wait_for_timeout(150)
-    return statistics.median(delays)
+    return median(delays)
 
 
 def ours(folder: Path) -> dict[str, float]:
@@ -86,7 +94,7 @@ def ours(folder: Path) -> dict[str, float]:
                 delays.append(page.evaluate("() => window.delay"))
             page.mouse.up()
             settle(page)
-            found[method] = statistics.median(delays)
+            found[method] = median(delays)
     return found
 
 
