@@ -29,7 +29,9 @@ def write_models(folder: Path, suffix: str, dtype: torch.dtype) -> None:
 def peak_above_idle(folder: Path) -> int:
     """Reads, averages and exports. Mapped pages of the files count too."""
     idle = peak_bytes()
-    dpmerge.export(dpmerge.load_portfolio(folder), dpmerge.Merge("lc", [1] * 5), folder / ".out")
+    dpmerge.export(
+        dpmerge.load_portfolio(folder), dpmerge.Merge("lc", [1] * 5), folder / ".out", report=False
+    )
     return peak_bytes() - idle
 
 

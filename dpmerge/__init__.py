@@ -1,7 +1,9 @@
 """Merge differentially private models to meet a new ε. docs/api.md lists what stays stable."""
 
+from dpmerge import ledger
 from dpmerge_core.accounting.figures import Figure
-from dpmerge_core.api import account, export, solve
+from dpmerge_core.api import account, audit, export, report, solve
+from dpmerge_core.audit.hidden_state import Audit
 from dpmerge_core.evaluation import Evaluation
 from dpmerge_core.frontier.solution import Solution
 from dpmerge_core.merge import Merge
@@ -14,6 +16,7 @@ from dpmerge_core.release.export import Release
 from dpmerge_core.release.verify import Verification, verify
 
 __all__ = [
+    "Audit",
     "Evaluation",
     "Figure",
     "InputError",
@@ -25,10 +28,13 @@ __all__ = [
     "Validation",
     "Verification",
     "account",
+    "audit",
     "export",
+    "ledger",
     "load_portfolio",
     "load_validation",
     "record",
+    "report",
     "solve",
     "verify",
 ]

@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from dpmerge_core.accounting.figures import DEFAULT_DELTA, check_delta
+from dpmerge_core.audit import hidden_state
+from dpmerge_core.audit.hidden_state import Audit
 from dpmerge_core.evaluation import Evaluation, evaluate
 from dpmerge_core.frontier import solver
 from dpmerge_core.frontier.measures import Epsilon, HitRate
@@ -18,6 +20,9 @@ from dpmerge_core.portfolio.values import Portfolio
 from dpmerge_core.release import export as exporting
 from dpmerge_core.release.export import Release
 from dpmerge_core.release.plan import check_target, history_warnings
+from dpmerge_core.report import assessment as assessing
+from dpmerge_core.report import evidence
+from dpmerge_core.report.case import Case
 
 
 def account(
@@ -30,6 +35,44 @@ def account(
     """The merge's ε and accuracy, with their warnings and assumptions. It releases nothing."""
     evaluation = evaluate(portfolio, merge, delta=delta, validation=validation)
     return replace(evaluation, warnings=(*evaluation.warnings, *history_warnings(evaluation)))
+
+
+def report(
+    portfolio: Portfolio,
+    merge: Merge,
+    out: str | os.PathLike[str],
+    *,
+    epsilon: float | None = None,
+    delta: float = DEFAULT_DELTA,
+    validation: Validation | None = None,
+    assessment: str | os.PathLike[str] | None = None,
+    dataset: str | None = None,
+    audit: Audit | None = None,
+) -> Path:
+    """Writes the report as .pdf or .docx. `assessment` is a file of answers from the app."""
+    from dpmerge_core.report import content, rendering
+
+    out = Path(out)
+    check_target(epsilon)
+    if (render := rendering.RENDERERS.get(out.suffix.lower())) is None:
+        raise InputError(
+            f"{out.name}: a report is a .pdf or a .docx. End its name in one of those."
+        )
+    answers = assessing.read(Path(assessment)) if assessment else assessing.Assessment()
+    evaluation = account(portfolio, merge, delta=delta, validation=validation)
+    made = render(
+        content.blocks(
+            Case(evaluation, epsilon, answers, {}, dataset, evidence.blocks(audit, evaluation))
+        )
+    )
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_bytes(made)
+    except OSError as error:
+        raise InputError(
+            f"{out}: cannot write here ({error.strerror}). Choose another place."
+        ) from None
+    return out
 
 
 def solve(
@@ -86,11 +129,48 @@ def export(
     delta: float = DEFAULT_DELTA,
     validation: Validation | None = None,
     acknowledge: Collection[str] = (),
+    dataset: str | None = None,
+    override: str | None = None,
+    report: bool = True,
 ) -> Release:
     """Writes the merged model and its certificate to the folder `out`.
 
     Raises Refused if the merge misses the target `epsilon`, or needs an acknowledgement whose code
-    is not in `acknowledge`.
+    is not in `acknowledge`, or would pass its dataset's budget with no reason in `override`.
     """
-    evaluation = evaluate(portfolio, merge, delta=delta, validation=validation)
-    return exporting.export(evaluation, Path(out), target=epsilon, acknowledge=acknowledge)
+    evaluation = account(portfolio, merge, delta=delta, validation=validation)
+    release = exporting.export(
+        evaluation,
+        Path(out),
+        target=epsilon,
+        acknowledge=acknowledge,
+        dataset=dataset,
+        override=override,
+    )
+    if report:
+        add_report(release, Case(evaluation, epsilon, dataset=dataset))
+    return release
+
+
+def audit(
+    portfolio: Portfolio,
+    merge: Merge,
+    *,
+    adversary: str = "every-step",
+    every: int = 2,
+    runs: int = hidden_state.RUNS,
+    seed: int = 0,
+    noise_scale: float = 1.0,
+    delta: float = DEFAULT_DELTA,
+) -> Audit:
+    """A lower bound on the ε of the mechanism that the metadata describes."""
+    evaluation = evaluate(portfolio, merge, delta=delta)
+    return hidden_state.audit(
+        evaluation, adversary=adversary, every=every, runs=runs, seed=seed, noise_scale=noise_scale
+    )
+
+
+def add_report(release: Release, case: Case) -> None:
+    from dpmerge_core.report import content, rendering
+
+    (release.folder / "internal" / "report.pdf").write_bytes(rendering.pdf(content.blocks(case)))

@@ -13,6 +13,7 @@ from dpmerge_core.models import Unscorable, checks, compatibility, scores
 from dpmerge_core.models.breakdown import Part, breakdown
 from dpmerge_core.models.scores import Score
 from dpmerge_core.models.scoring import Scorer, scorer_for
+from dpmerge_core.portfolio.units import unit_key
 from dpmerge_core.portfolio.validation import Validation
 from dpmerge_core.portfolio.values import Model, Portfolio
 
@@ -59,6 +60,13 @@ class Evaluation:
         return {"name": metric.key, "value": metric.sign * self.score.value, "interval": interval}
 
     @property
+    def per_record(self) -> Figure | None:
+        """The certified figure for one record, where the headline is for a person with several."""
+        if (self.portfolio.records_per_person or 1) == 1:
+            return None
+        return merging.certified_figure(self.portfolio.per_record, self.merge, self.delta)
+
+    @property
     def all_in(self) -> Figure:
         """The joint release of the whole portfolio, which covers choosing among its models."""
         return merging.all_in_figure(self.portfolio, self.delta)
@@ -83,6 +91,8 @@ class Evaluation:
             "weights": list(self.merge.weights),
             "delta": self.delta,
             **{key: figure.to_json() for key, figure in shown.items()},
+            "unit": self.portfolio.protected,
+            "per_record": self.per_record and self.per_record.to_json(),
             "baselines": {key: json_epsilon(value) for key, value in self.baselines.items()},
             "accuracy": self.accuracy,
             "metric": self._metric_json(),
@@ -172,9 +182,14 @@ def _delta_warnings(models: list[Model], delta: float) -> list[Notice]:
 
 def _assumptions(scorer: Scorer, models: list[Model]) -> list[str]:
     portfolio, validation = scorer.portfolio, scorer.validation
-    unit = f"one {portfolio.unit}" if portfolio.unit else "one record (no unit is stated)"
+    unit, records = f"one {portfolio.protected}", portfolio.records_per_person
+    if records:
+        unit += f" with up to {records:,} {portfolio.unit or 'record'}{'s' * (records > 1)}"
+    caveat = " A person with several is protected less: set records_per_person to see by how much."
     found = [
-        f"ε protects {unit}, present or left blank. The dataset's size is treated as public.",
+        f"ε protects {unit}, present or left "
+        f"blank.{caveat * (unit_key(portfolio.protected) != 'person')} The dataset's size is "
+        "treated as public.",
         "The metadata is true, and all the models were trained on the same dataset.",
     ]
     holders = defaultdict(list)

@@ -11,6 +11,7 @@ from dpmerge_core.accounting.cost import Cost, cost_of
 from dpmerge_core.accounting.figures import Figure
 from dpmerge_core.messages import InputError, listing, quoted, show_share
 from dpmerge_core.models import compatibility, lora
+from dpmerge_core.portfolio import federated
 from dpmerge_core.portfolio.values import Model, Portfolio
 
 METHODS = ("rs", "lc")
@@ -147,7 +148,10 @@ def one_shot_terms(models: Sequence[Model], weights: Sequence[float]) -> list[tu
             return []
         if model.ancestors or model.run is None or fields.get("microbatch_size", 1) > 1:
             return []
-        terms.append((weight * fields["max_grad_norm"], model.run.phases[0].noise_multiplier))
+        if federated.is_federated(fields):
+            return []
+        sigma = model.run.phases[0].noise_multiplier / model.run.group
+        terms.append((weight * fields["max_grad_norm"], sigma))
     return terms if compatibility.same_trained_tensors(models) else []
 
 
@@ -183,6 +187,10 @@ def _why_no_stepwise(models: Sequence[Model]) -> str:
                 f"{name} has only a claimed guarantee. It needs noise_multiplier, "
                 "sample_rate and steps."
             )
+        if model.run.group > 1:
+            return "There is none for a person with several records."
+        if federated.is_federated(fields):
+            return f"{name} is a federated model."
         if fields.get("mechanism") == "gaussian":
             return f"{name} is a one-shot release, not DP-SGD."
         if model.run.shuffled:

@@ -52,6 +52,11 @@ def show_risk(chance: float) -> str:
     return f"{Decimal(repr(min(round_up(round(100 * chance, 9), 2), 100.0))).normalize():f}%"
 
 
+def show_spent(share: float) -> str:
+    """A share of a budget, rounded up."""
+    return "∞" if math.isinf(share) else f"{math.ceil(round(100 * share, 9)):,}%"
+
+
 def listing(names: Iterable[object], most: int = 6) -> str:
     """'a, b and c', cut short past `most` names."""
     items = [str(name) for name in names]

@@ -5,14 +5,15 @@ import json
 import os
 import secrets
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from dpmerge_core.ledger import keeping
 from dpmerge_core.messages import InputError
-from dpmerge_core.portfolio import arguments, seeds
-from dpmerge_core.portfolio.columns import Row, column_for, parse_row
+from dpmerge_core.portfolio import arguments, seeds, training
+from dpmerge_core.portfolio.columns import Fields, Row, column_for, parse_row
 
 FORMAT_VERSION = 1
 
@@ -44,12 +45,14 @@ def record(
     module: Any,
     optimizer: Any,
     data_loader: Any,
+    ledger: bool = False,
     **metadata: object,
 ) -> Path:
     """Writes a checkpoint. `module`, `optimizer` and `data_loader` are what make_private returned.
 
     `metadata` takes the runs table's columns, such as dataset, unit and parent. The weights are
     written even if the metadata is then found wanting, so that no training is lost to a typo.
+    With `ledger`, the run is logged against its dataset.
     """
     from safetensors.torch import save_file
 
@@ -76,10 +79,22 @@ def record(
     try:
         if unknown := [key for key in cells if not column_for(key)]:
             raise InputError(f"{path.name}: {unknown[0]} is no column of the runs table.")
-        parse_row(Row(path.name, cells), "as recorded")
+        fields = parse_row(Row(path.name, cells), "as recorded")
+        if ledger:
+            _log(path, fields)
     except InputError as error:
         warnings.warn(f"{error} The weights are saved.", stacklevel=2)
     return path
+
+
+def _log(path: Path, fields: Fields) -> None:
+    from dpmerge_core.portfolio.checkpoint import read_checkpoint
+
+    if "dataset" not in fields:
+        raise InputError(f"{path.name}: ledger=True needs dataset, so the run was not logged.")
+    if run := training.resolve(path.name, path.name, [(path.name, fields)]).run:
+        run = replace(run, key=fields["run_id"], group=fields.get("records_per_person", 1))
+        keeping.log_training(fields["dataset"], run, read_checkpoint(path).fingerprint)
 
 
 def _adapter_settings(module: Any) -> dict[str, str]:

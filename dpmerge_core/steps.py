@@ -52,6 +52,7 @@ class Run:
     claim: Claim | None = None
     rho: float | None = None
     noise_sources: frozenset[str] = frozenset()
+    group: int = 1  # how many of the clipped units one person may have
 
     @property
     def length(self) -> int:

@@ -27,7 +27,6 @@ def _edit(settings: Settings, change: Any, *arguments: object) -> None:
     space = state.workspace()
     change(merge_controls.stored(space, settings), *arguments)
     space.save()
-    merge_controls.drop_advice()
 
 
 def plot(loaded: Loaded, settings: Settings, evaluation: Evaluation | None, height: int) -> None:

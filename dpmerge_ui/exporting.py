@@ -5,13 +5,16 @@ from pathlib import Path
 
 import streamlit as st
 
+from dpmerge_core import api, demo
 from dpmerge_core.evaluation import Evaluation
+from dpmerge_core.ledger import books
 from dpmerge_core.merge import own_figure
 from dpmerge_core.messages import show_epsilon, show_share
 from dpmerge_core.release.export import Release, export
 from dpmerge_core.release.plan import Plan, is_lottery
-from dpmerge_core.workspace.store import Workspace
-from dpmerge_ui import readings, words
+from dpmerge_core.workspace.store import OWN
+from dpmerge_ui import readings, state, words
+from dpmerge_ui.shown import Shown
 from dpmerge_ui.state import Loaded
 
 
@@ -46,24 +49,72 @@ def acknowledgements(plan: Plan) -> list[str] | None:
     return [notice.code for _, notice in asked] if all(ticks) else None
 
 
+def dataset_choice(now: Shown) -> str | None:
+    """Offers the known names, so that a typo opens no fresh budget."""
+    found, stated = books.current(), now.loaded.portfolio.dataset
+    known = found.find(stated or "")
+    if now.space.state.source != OWN or (known and known.budget):
+        return None
+    names = [
+        now.space.state.dataset,
+        stated,
+        *(n for n in found.names if not n.startswith(demo.DATASET)),
+    ]
+    chosen = st.selectbox(
+        "Dataset, for the ledger",
+        list(dict.fromkeys(filter(None, names))),
+        index=None,
+        accept_new_options=True,
+        placeholder="Choose one, or type a new name",
+        width=480,
+        **state.bound(
+            "dataset",
+            now.space.state.dataset or stated,
+            lambda s, new: setattr(s.state, "dataset", new),
+        ),
+    )
+    return chosen
+
+
+def budget(plan: Plan) -> str | None:
+    """The reason for going over the budget: empty if none is needed, None until it is given."""
+    if plan.spending is None or not plan.spending.over_budget:
+        st.markdown(
+            f":material/account_balance: {words.plain(plan.spending.sentence)}"
+            if plan.spending
+            else ""
+        )
+        return ""
+    words.fail([plan.spending.over_budget])
+    return (
+        st.text_input(
+            "To export all the same, give the reason. The ledger records it.", max_chars=2000
+        ).strip()
+        or None
+    )
+
+
 def write(
-    space: Workspace, evaluation: Evaluation, target: float, codes: list[str]
+    now: Shown, codes: list[str], dataset: str | None, override: str | None
 ) -> tuple[Release, Path]:
-    folder = space.folder / "export"
+    folder = now.space.folder / "export"
     shutil.rmtree(folder, ignore_errors=True)
     release = export(
-        evaluation,
+        now.evaluation,
         folder / "bundle",
-        target=target,
+        target=now.settings.target,
         acknowledge=codes,
+        dataset=dataset,
+        override=override,
     )
+    api.add_report(release, now.case())
     return release, Path(shutil.make_archive(str(folder / "dpmerge-export"), "zip", release.folder))
 
 
 def result(release: Release, bundle: Path) -> None:
     text = (
         f"Ready. The certificate states ε {show_epsilon(release.certified.epsilon)} "
-        f"({readings.both(release.certified)})."
+        f"({readings.both(release.certified)}). It is entry {release.entry} in the ledger."
     )
     if release.drawn:
         text += (
@@ -72,6 +123,11 @@ def result(release: Release, bundle: Path) -> None:
         )
     st.success(text, icon=":material/check_circle:")
     st.download_button(
-        "Download the export", bundle.read_bytes, bundle.name, "application/zip",
-        type="primary", icon=":material/download:", on_click="ignore",
-    )  # fmt: skip
+        "Download the export",
+        bundle.read_bytes,
+        bundle.name,
+        "application/zip",
+        type="primary",
+        icon=":material/download:",
+        on_click="ignore",
+    )

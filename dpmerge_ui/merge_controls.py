@@ -1,6 +1,7 @@
 """The Merge page's controls: the target, the solver, the method and the sliders."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import streamlit as st
@@ -27,7 +28,6 @@ def setting(
     def change(space: Workspace, new: Any) -> None:
         if new is not None:
             setattr(stored(space, settings), name, convert(new))
-        drop_advice()
 
     return state.bound(name, getattr(settings, name) if shown is None else shown, change)
 
@@ -35,10 +35,6 @@ def setting(
 def stored(space: Workspace, shown: Settings) -> Settings:
     """The settings to edit. A drag may have saved newer ones than the page was drawn with."""
     return space.state.settings.setdefault(space.state.source, shown)
-
-
-def drop_advice(*event: object) -> None:
-    st.session_state.pop("advice", None)
 
 
 def target_and_method(space: Workspace, loaded: Loaded, settings: Settings) -> None:
@@ -54,8 +50,14 @@ def target_and_method(space: Workspace, loaded: Loaded, settings: Settings) -> N
                 "Method", list(_ANY_METHOD), format_func=_ANY_METHOD.__getitem__, horizontal=True
             )
             goal = _other_goals(loaded) or goal
-    if goal:
-        _solve(space, loaded, settings, method, goal)
+    # Kept until it is answered, since another rerun may interrupt the search.
+    if goal := goal or st.session_state.get("goal", {}):
+        st.session_state["goal"] = goal
+        try:
+            _solve(space, loaded, settings, method, goal)
+        except InputError as error:
+            words.fail([str(error)])
+        del st.session_state["goal"]
     st.radio(
         "How to merge", list(words.METHODS), format_func=words.METHODS.__getitem__,
         help="**Averaging** (linear combination) blends the models into one, and often cancels "
@@ -102,12 +104,16 @@ def _solve(
         weights.load(settings, solution.merge, loaded.portfolio)
         space.state.settings[space.state.source] = settings
         space.save()
-    st.session_state["advice"] = (loaded.scorer, solution.reachable, solution.message)
+    st.session_state["advice"] = (_about(loaded, settings), solution.reachable, solution.message)
+
+
+def _about(loaded: Loaded, settings: Settings) -> object:
+    return id(loaded.scorer), repr(replace(settings, pins=[], locked=[]))
 
 
 def advice(loaded: Loaded, settings: Settings) -> None:
-    scorer, reachable, message = st.session_state.get("advice", (None, True, ""))
-    if scorer is loaded.scorer:
+    about, reachable, message = st.session_state.get("advice", (None, True, ""))
+    if about == _about(loaded, settings):
         icon = ":blue[:material/lightbulb:]" if reachable else ":red[:material/block:]"
         st.markdown(f"{icon} :small[{words.plain(message)}]")
     elif settings.method == "lc":
@@ -133,7 +139,7 @@ def sliders(space: Workspace, loaded: Loaded, settings: Settings) -> None:
         "stops": len(weights.STOPS[settings.method]) - 1,
         "sliders": readings.sliders(loaded.portfolio, settings),
     }
-    component.mount("sliders", data, moved=drop_advice)
+    component.mount("sliders", data, moved=lambda when: None)
 
 
 def _facts(model: Model, loaded: Loaded, settings: Settings) -> str:

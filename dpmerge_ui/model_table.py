@@ -10,7 +10,7 @@ from dpmerge_core.merge import own_figure
 from dpmerge_core.messages import listing, show_epsilon
 from dpmerge_core.models import checks
 from dpmerge_core.portfolio.columns import COLUMNS, Row
-from dpmerge_core.portfolio.training import describe
+from dpmerge_core.portfolio.training import describe_run
 from dpmerge_core.portfolio.values import Model
 from dpmerge_core.workspace.store import Workspace
 from dpmerge_ui import words
@@ -112,26 +112,23 @@ def summary(loaded: Loaded, delta: float) -> None:
         ]
         lines.append(f"| {' | '.join(cells)} |")
     st.markdown("\n".join(lines))
-    st.caption(f"At δ = {delta:g}, rounded up. Both are upper bounds, so the smaller counts.")
+    st.caption(
+        words.plain(
+            f"For one {loaded.portfolio.protected}, at δ = {delta:g}, rounded up, with all "
+            "ancestors counted. Both are upper bounds, so the smaller counts."
+        )
+    )
 
 
 def _training(model: Model) -> str:
     run = model.run
     if run is None:
-        return "public data only"
-    if run.claim:
-        text = f"claimed ε {run.claim.epsilon:g} at δ {run.claim.delta:g}"
-    elif run.rho is not None:
-        text = f"claimed ρ {run.rho:g}"
-    else:
-        sampling = (
-            "shuffled"
-            if run.shuffled
-            else "Poisson"
-            if run.phases[0].sample_rate < 1
-            else "full batch"
+        return (
+            "a dpmerge export"
+            if model.steps and not model.fields.get("public_only")
+            else "public data only"
         )
-        text = f"{describe(run.phases)}, {sampling}{' (assumed)' if model.sampling_assumed else ''}"
+    text = describe_run(run) + " (assumed)" * model.sampling_assumed
     return f"{text}, after {model.ancestors[-1]}" if model.ancestors else text
 
 

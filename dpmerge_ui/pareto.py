@@ -18,9 +18,9 @@ from dpmerge_core.workspace.store import Settings
 from dpmerge_ui.plot_labels import Frame, frame_around, label, name_curve, name_dashed, name_models
 
 # Okabe and Ito's blue and orange, shaded to read on each background.
-_COLOURS = {"lc": "#0072B2", "rs": "#C77700"}
+COLOURS = {"lc": "#0072B2", "rs": "#C77700"}
 _INK = "#262730"
-DARK = {_COLOURS["lc"]: "#56B4E9", _COLOURS["rs"]: "#E69F00", _INK: "#FAFAFA"}
+DARK = {COLOURS["lc"]: "#56B4E9", COLOURS["rs"]: "#E69F00", _INK: "#FAFAFA"}
 _NAMES = {"lc": "Best average (LC)", "rs": "Best random pick (RS)"}
 _ROUND = [m * 10.0**e for e in range(-4, 10) for m in (1, 2, 5)]
 
@@ -108,12 +108,12 @@ def figure(
         )
         taken.append((frame.across(point.price) + 0.04, frame.up(point.score) - 0.04))
     if dashed:
-        name_dashed(plot, frame, dashed, _COLOURS[method], taken)
+        name_dashed(plot, frame, dashed, COLOURS[method], taken)
     for name, points in curves.items():
         text = _NAMES[name] + (", step-wise" if basis == "stepwise" and name == "lc" else "")
         if points:
             others = [line for line in (*curves.values(), dashed) if line and line is not points]
-            name_curve(plot, frame, points, name == "lc", text, _COLOURS[name], taken, others)
+            name_curve(plot, frame, points, name == "lc", text, COLOURS[name], taken, others)
     _axes(plot, frame, settings)
     return plot
 
@@ -181,7 +181,7 @@ def _curve(
         marker={"size": 7},
         # No average between two measured ones is claimed, so LC is a staircase.
         line={
-            "color": _COLOURS[method],
+            "color": COLOURS[method],
             "dash": dash,
             "width": 3 if solid else 1.5,
             "shape": "hv" if method == "lc" else "linear",

@@ -5,7 +5,6 @@ from decimal import Decimal
 from typing import Any
 
 from dpmerge_core import merge as merging
-from dpmerge_core import plain_risk
 from dpmerge_core.accounting.figures import Figure
 from dpmerge_core.evaluation import STEPWISE_CAVEAT, best_single, score_of
 from dpmerge_core.merge import Merge, own_figure
@@ -13,6 +12,7 @@ from dpmerge_core.messages import InputError, listing, show_epsilon, show_share
 from dpmerge_core.models import Unscorable, compatibility, scores
 from dpmerge_core.models.scoring import Scorer
 from dpmerge_core.portfolio.values import Portfolio
+from dpmerge_core.report import risks
 from dpmerge_core.workspace import weights
 from dpmerge_core.workspace.store import Settings
 
@@ -73,9 +73,11 @@ def reading(scorer: Scorer, settings: Settings, effort: str = "quick") -> dict[s
         "rank": rank,
         "certified": _certified(portfolio, certified, settings, lottery),
         "score": score,
-        "side": _worst_outcome(portfolio, merge, delta) if lottery else _stepwise(stepwise),
+        "side": _worst_outcome(portfolio, merge, delta)
+        if lottery
+        else _stepwise(stepwise, settings),
         "across": plotted.epsilon if certified.finite else None,
-        "sentence": plain_risk.sentence(portfolio, merge)
+        "sentence": risks.of_merge(portfolio, merge).sentence
         if certified.finite
         else _why_no_figure(portfolio, certified, settings),
         "failed": not certified.finite,
@@ -147,12 +149,14 @@ def _score(
     return _EXACT, _tile(label, help, metric.show(score.value), foot) | {"height": score.value}
 
 
-def _stepwise(figure: Figure) -> Tile:
+def _stepwise(figure: Figure, settings: Settings) -> Tile:
     label, help = "Step-wise estimate", f"{STEPWISE_CAVEAT} Quote the certified ε."
+    # A presentation leaves it out, unless the plot shows it.
+    tone = "technical" if settings.basis == "certified" else ""
     if figure.epsilon is None:
-        return _tile(label, help, "", f"Not available. {figure.note}", tone="none")
+        return _tile(label, help, "", f"Not available. {figure.note}", tone=tone)
     return _tile(
-        label, help, f"ε {show_epsilon(figure.epsilon)}", both(figure), "· not a guarantee"
+        label, help, f"ε {show_epsilon(figure.epsilon)}", both(figure), "· not a guarantee", tone
     )
 
 

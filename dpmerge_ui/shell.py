@@ -11,31 +11,62 @@ from dpmerge_core import progress
 from dpmerge_core.messages import InputError, Refused
 from dpmerge_core.release.card import escape_markdown
 from dpmerge_core.workspace.store import is_token, new_token
+from dpmerge_ui import state
+from dpmerge_ui.state import COOKIE
 
-COOKIE = "dpmerge_workspace"
 _YEAR = 365 * 24 * 3600
+
+
+_PAGES = ("Models", "Merge", "Risk", "Report", "Export", "Ledger", "Audit", "Learn", "Workspace")
+_TECHNICAL = ("Ledger", "Audit", "Workspace")
+# The theme has no setting for where a widget sits, or for a size that changes.
+_SWITCH = (
+    ".st-key-presenting_switch { position: fixed; top: 1.1rem; right: 3.5rem; z-index: 999991; "
+    "width: auto; }"
+)
+_LARGE = """html { font-size: 18px; }
+.st-key-technical, .st-key-goals, .dp-lock, [data-tone=technical]
+{ display: none !important; }
+.dp-tiles:has([data-tone=technical]) { grid-template-columns: 1fr 1fr; }"""
 
 
 def run(pages: Path) -> None:
     st.set_page_config(page_title="dpmerge", page_icon="⚖️", layout="wide")
-    page = st.navigation(
-        [
-            st.Page(pages / "models.py", title="Models"),
-            st.Page(pages / "merge.py", title="Merge", default=True),
-            st.Page(pages / "export.py", title="Export"),
-            st.Page(pages / "workspace.py", title="Workspace"),
-        ],
-        position="top",
-    )
     frame = st.container(gap=None)
     bar = frame.empty()
-    with frame.container():
-        try:
-            with progress.reported_to(lambda done, text: bar.progress(done, escape_markdown(text))):
-                page.run()
-        except (InputError, Refused) as error:
-            st.error(escape_markdown(str(error)))
+    try:
+        with progress.reported_to(lambda done, text: bar.progress(done, escape_markdown(text))):
+            with frame.container(gap=None):
+                presenting = _presenting_switch()
+            listed = [
+                st.Page(
+                    pages / f"{title.lower()}.py",
+                    title=title,
+                    default=title == "Merge",
+                    visibility="hidden" if presenting and title in _TECHNICAL else "visible",
+                )
+                for title in _PAGES
+            ]
+            with frame.container():
+                st.navigation(listed, position="top").run()
+    except (InputError, Refused) as error:
+        st.error(escape_markdown(str(error)))
     bar.empty()
+
+
+def _presenting_switch() -> bool:
+    with st.container(key="presenting_switch"):
+        on = st.toggle(
+            "Present",
+            help="Hides the technical controls, and enlarges the rest.",
+            **state.bound(
+                "presenting",
+                state.workspace().state.presenting,
+                lambda s, new: setattr(s.state, "presenting", new),
+            ),
+        )
+    st.html(f"<style>{_SWITCH}{_LARGE * on}</style>")
+    return on
 
 
 def show_error(error: Exception) -> bool:

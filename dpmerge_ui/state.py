@@ -23,7 +23,8 @@ from dpmerge_core.portfolio.values import Portfolio
 from dpmerge_core.workspace import intake, packing, store
 from dpmerge_core.workspace.store import OWN, Workspace
 from dpmerge_ui.live import routes
-from dpmerge_ui.shell import COOKIE
+
+COOKIE = "dpmerge_workspace"
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Phrases and messages that several pages use."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import streamlit as st
 
@@ -14,7 +14,8 @@ METHODS = {"lc": "Average the weights (LC)", "rs": "Pick one at random (RS)"}
 
 def demo_note(source: str) -> str:
     return (
-        f"Demo: {demo.DEMOS[source].title.lower()}, trained on public data (MNIST) "
+        f"Demo: {demo.DEMOS[source].title.lower()}, trained on public data "
+        f"({demo.DEMOS[source].source}) "
         "with fixed seeds."
     )
 
@@ -49,3 +50,10 @@ def loading_warnings(loaded: Loaded) -> list[str]:
             f"Left out until their metadata is fixed on the Models page: {listing(left_out)}."
         )
     return found
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
+    """Every cell is literal text. All but the first `left` columns align right."""
+    lines = [" | ".join(plain(str(cell)) for cell in row) for row in (header, *rows)]
+    lines.insert(1, " | ".join("---" if at < left else "--:" for at in range(len(header))))
+    st.markdown("\n".join(f"| {line} |" for line in lines))

@@ -22,11 +22,14 @@ left, right = page.columns([3.1, 8], gap="medium")
 with left.container(gap="xsmall"):
     controls.target_and_method(space, loaded, settings)
     controls.sliders(space, loaded, settings)
-    controls.advice(loaded, settings)
     with st.container(horizontal=True, gap="xsmall"):
         candidates.pin_button(loaded, settings)
-        if st.button("Export this merge", icon=":material/arrow_forward:", icon_position="right"):
+        if space.state.presenting:
+            if st.button("What it means", icon=":material/arrow_forward:", icon_position="right"):
+                st.switch_page("pages/risk.py")
+        elif st.button("Export this merge", icon=":material/arrow_forward:", icon_position="right"):
             st.switch_page("pages/export.py")
+    controls.advice(loaded, settings)
 
 with right.container(gap="xsmall"):
     tiles.tiles(space, loaded.scorer, settings, "estimate")
@@ -47,7 +50,7 @@ with right.container(gap="xsmall"):
             warnings.append(evaluation.certified.note)
     candidates.plot(loaded, settings, evaluation, 460)
 
-    with st.container(horizontal=True, vertical_alignment="center", gap="xsmall"):
+    with st.container(horizontal=True, vertical_alignment="center", gap="xsmall", key="technical"):
         st.toggle(
             "Step-wise basis",
             help=f"Moves the LC curve and the star, and Find best follows it. {STEPWISE_CAVEAT}",
@@ -86,7 +89,7 @@ with right.container(gap="xsmall"):
             count = f"{len(warnings)} warning{'s' * (len(warnings) > 1)} below"
             st.badge(count, icon=":material/warning:", color="orange")
         st.caption("Click a point to load its weights. Drag to zoom.", width="content")
-        if space.state.source != OWN:
+        if space.state.source != OWN and not space.state.presenting:
             st.caption(words.demo_note(space.state.source), width="content")
             st.page_link("pages/models.py", label=":small[:blue[Use your own models]]")
     candidates.comparison(loaded, settings)

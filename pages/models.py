@@ -4,7 +4,7 @@ import streamlit as st
 
 from dpmerge_core import demo
 from dpmerge_core.workspace.store import OWN, Settings
-from dpmerge_ui import model_table, running, state, subgroups, uploads, words
+from dpmerge_ui import lineage, model_table, running, state, subgroups, uploads, words
 
 with st.container():
     space = state.workspace()
@@ -57,6 +57,8 @@ if loaded.portfolio.models:
         model_table.summary(loaded, delta)
         running.questions(space, loaded)
         model_table.warnings(loaded)
+        lineage.tree(loaded.portfolio, delta)
+        lineage.skipping(loaded.portfolio, delta)
         with st.expander("What was assumed", expanded=len(loaded.portfolio.models) <= 4):
             model_table.assumptions(loaded, delta)
         if loaded.scorer.measured():

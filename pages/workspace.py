@@ -59,7 +59,7 @@ with opening:
 with deleting:
     st.subheader("Delete", anchor=False)
     st.markdown(
-        "Removes your uploads and settings from this machine, for good. The record of exports "
+        "Removes your uploads and settings from this machine, for good. The ledger "
         "stays: it holds hashes and training parameters, and no weights or data."
     )
     with st.popover("Delete my uploads", icon=":material/delete:"):

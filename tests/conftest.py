@@ -14,6 +14,8 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )  # fmt: skip
 settings.load_profile("quick")
+# The models are tiny, and on a busy machine threads only wait for one another.
+torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)

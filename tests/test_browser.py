@@ -1,9 +1,11 @@
 import io
+import json
 import os
 import re
 import sys
 import zipfile
 
+import pypdf
 import pytest
 import torch
 from browsing import expect, go, server, settle, tile, visitor
@@ -11,6 +13,7 @@ from helpers import accuracy, digits, row, save, write_table, write_validation
 from torch import nn
 
 import dpmerge
+from dpmerge_core.messages import show_epsilon
 
 
 @pytest.fixture(scope="module")
@@ -270,3 +273,65 @@ def test_many_slow_models_get_a_table_and_a_marked_estimate(url, tmp_path):
             {k: sum(w * s[k] for w, s in zip(weights, states, strict=True)) for k in states[0]}
         )
         expect(tile(page, "score").locator(".dp-value")).to_have_text(f"{accuracy(merged):.1%}")
+
+
+def test_from_the_demo_to_a_report_that_equals_the_screen_and_the_certificate(url):
+    with visitor(url) as page:
+        go(page, "Models")
+        page.get_by_text("Demo: a survey of people").click()
+        settle(page)
+        go(page, "Merge")
+        expect(tile(page, "certified")).to_contain_text("for one person")
+        epsilon, score = (
+            tile(page, name).locator(".dp-value").inner_text() for name in ("certified", "score")
+        )
+        sentence = page.locator(".dp-sentence").inner_text()
+        go(page, "Risk")
+        expect(page.get_by_role("heading", name=sentence)).to_be_visible()
+        expect(page.get_by_role("columnheader", name="Black women")).to_be_visible()
+        go(page, "Audit")
+        page.get_by_role("button", name="Run the audit").click()
+        expect(page.get_by_text("The attack found nothing against")).to_be_visible()
+        go(page, "Report")
+        page.get_by_label("Name of the project").fill("Zoë <b>#1</b> $x$")
+        page.keyboard.press("Enter")
+        settle(page)
+        with page.expect_download() as event:
+            page.get_by_role("button", name="Report as PDF").click()
+        printed = [
+            " ".join(one.extract_text().split())
+            for one in pypdf.PdfReader(event.value.path()).pages
+        ]
+        go(page, "Export")
+        certificate = json.loads(download(page, "Export").read("public/certificate.json"))
+        go(page, "Ledger")
+        expect(page.get_by_text("1 release is recorded")).to_be_visible()
+        page.get_by_role("button", name="Register the budget").click()
+        expect(page.get_by_text("The budget holds")).to_be_visible()
+        expect(page.get_by_text("each month from now")).to_be_visible()
+        go(page, "Learn")
+        expect(page.get_by_role("cell", name="Average the weights")).to_be_visible()
+    assert epsilon == f"ε {show_epsilon(certificate['certified']['epsilon'])}"
+    assert all(
+        words in printed[0] for words in (f"{epsilon} at δ", score, sentence, "Zoë <b>#1</b> $x$")
+    )
+    assert "An audit of the figure" in " ".join(printed)
+
+
+def test_a_click_right_after_a_move_is_not_lost_and_a_stale_tab_exports_nothing(url):
+    with visitor(url) as page:
+        expect(page.locator(".dp-star b")).to_be_visible()
+        settle(page)
+        page.get_by_label("Use D").click()
+        page.get_by_role("button", name="Find best").click()
+        expect(page.get_by_text("Average A, B and C, at")).to_be_visible()
+        settle(page)
+        page.get_by_label("Use A").click()
+        page.get_by_role("button", name="Export this merge").click()
+        expect(page.get_by_text("What you get")).to_be_visible()
+        expect(tile(page, "certified")).to_contain_text("ε 0.363")
+        other = page.context.new_page()
+        other.goto(url)
+        tick(other, "A")
+        page.get_by_role("button", name="Export", exact=True).click()
+        expect(page.get_by_text("nothing was exported")).to_be_visible()

@@ -93,5 +93,5 @@ def test_the_examples_in_the_docs_run(tmp_path, home, demo_cache, cli, monkeypat
     commands = re.findall(
         r"^dpmerge (?!app)([^#\n]*)", (root / "README.md").read_text("utf-8"), re.M
     )
-    assert [cli(*command.split())[0] for command in commands] == [0] * 4
+    assert [cli(*command.split())[0] for command in commands] == [0] * 5
     exec(re.search(r"```python\n(.*?)```", (root / "docs/api.md").read_text("utf-8"), re.S)[1], {})

@@ -102,7 +102,7 @@ def test_a_second_draw_certifies_only_the_drawn_model(tmp_path, models):
 
 def test_draws_follow_the_chances(home, models):
     first = 0
-    with closing(sqlite3.connect(home / "releases.sqlite")) as db:
+    with closing(sqlite3.connect(home / "ledger.sqlite")) as db:
         with registry.opened():
             pass
         for _ in range(1000):

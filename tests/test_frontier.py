@@ -6,7 +6,7 @@ import numpy as np
 import oracles
 import pytest
 import torch
-from helpers import DELTA, account, arrays, digits, portfolio, row, train, write_table
+from helpers import DELTA, account, arrays, digits, portfolio, row, sgd_row, train, write_table
 from pytest import approx
 from scipy import optimize
 
@@ -184,3 +184,19 @@ def test_the_csv_holds_real_points_and_no_formula(stated):
         assert (result.certified.epsilon, result.accuracy) == approx(
             (float(epsilon), float(accuracy))
         )
+
+
+def test_a_stepwise_goal_takes_no_model_without_a_guarantee(tmp_path, trio):
+    rows = [
+        sgd_row(n, s, 0.1, 30, file=f"{n}.pt")
+        for n, s in (("loose", 0), ("middle", 6), ("strict", 6))
+    ]
+    for one in rows:
+        torch.save(torch.load(trio / one["file"])["module_state_dict"], tmp_path / one["file"])
+    found = dpmerge.solve(
+        portfolio(tmp_path, *rows),
+        epsilon=3,
+        basis="stepwise",
+        validation=arrays(tmp_path, *digits()[2:]),
+    )
+    assert found.merge.weights[0] == 0

@@ -172,7 +172,7 @@ def test_a_saved_workspace_opens_whole(space, saved):
     ("change", "words"),
     [
         ({"format_version": 99}, "a newer dpmerge"),
-        ({"validation_file": "../../releases.sqlite"}, "not a plain file name"),
+        ({"validation_file": "../../ledger.sqlite"}, "not a plain file name"),
         ({"settings": {"own": {"target": "NaN"}}}, "settings.own.target"),
         ({"rows": [{"origin": "", "cells": {"parnet": "x"}}]}, "no column parnet"),
     ],

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import groupby
 
+from dpmerge_core.accounting import shifts
 from dpmerge_core.steps import Claim, Phase, Run, Steps, coalesce
 
 # Below this the privacy loss outgrows a grid. Giving up amplification errs upward.
@@ -35,7 +36,7 @@ class Cost:
     mu_squared: float = 0.0  # all plain Gaussians, which compose to one
     claims: tuple[Claim, ...] = ()
     rho: float = 0.0
-    mixtures: tuple[Mixture, ...] = ()  # pooled positions of step-wise LC
+    mixtures: tuple[Mixture, ...] = ()  # a person's steps, or pooled positions of step-wise LC
     unamplified: bool = False  # some sampled steps had too little noise to be priced as such
     rounding: float = 0.0  # how far σ and q were moved, so that phases merge
 
@@ -63,24 +64,51 @@ def position_of(phase: Phase) -> Mixture:
 
 @lru_cache(maxsize=256)
 def cost_of(steps: Steps) -> Cost:
-    sampled: Counter[tuple[float, float]] = Counter()
+    sampled: dict[int, Counter[tuple[float, float]]] = defaultdict(Counter)  # by group size
     gaussians, unamplified = [], False
-    for phase in (phase for run in steps for phase in priced_phases(run)):
-        sigma = min(phase.noise_multiplier, _MOST_NOISE)
-        if phase.sample_rate < 1 and sigma >= LEAST_AMPLIFIED_NOISE:
-            sampled[sigma, phase.sample_rate] += phase.steps
-        else:
-            unamplified |= phase.sample_rate < 1
-            gaussians.append(phase.steps / sigma**2 if sigma > 1 / _MOST_NOISE else math.inf)
-    rounding, merged = _merged(sampled)
+    for run in steps:
+        for phase in priced_phases(run):
+            sigma = min(phase.noise_multiplier, _MOST_NOISE)
+            reach = 1 + (run.group - 1) * phase.sample_rate
+            if phase.sample_rate < 1 and sigma >= LEAST_AMPLIFIED_NOISE * reach:
+                sampled[run.group][sigma, phase.sample_rate] += phase.steps
+            else:
+                unamplified |= phase.sample_rate < 1
+                gaussians.append(
+                    phase.steps * (run.group / sigma) ** 2 if sigma > 1 / _MOST_NOISE else math.inf
+                )
+    merged = {group: _merged(kinds) for group, kinds in sorted(sampled.items())}
+    phases = {
+        group: [Phase(*kind, n) for kind, n in sorted(kinds.items())]
+        for group, (_, kinds) in merged.items()
+    }
     return Cost(
-        phases=tuple(Phase(*kind, total) for kind, total in sorted(merged.items())),
+        phases=tuple(phases.pop(1, ())),
         mu_squared=math.fsum(gaussians),
-        claims=tuple(sorted(run.claim for run in steps if run.claim)),
-        rho=math.fsum(run.rho or 0.0 for run in steps),
+        claims=tuple(sorted(_for_group(run.claim, run.group) for run in steps if run.claim)),
+        rho=math.fsum((run.rho or 0.0) * run.group**2 for run in steps),
+        mixtures=tuple(_for_person(phase, group) for group in phases for phase in phases[group]),
         unamplified=unamplified,
-        rounding=rounding,
+        rounding=max((rounding for rounding, _ in merged.values()), default=0.0),
     )
+
+
+def _for_person(phase: Phase, records: int) -> Mixture:
+    found, chances = shifts.of_person(records, phase.sample_rate, 1 / phase.noise_multiplier)
+    return Mixture(tuple(found.tolist()), tuple(chances.tolist()), phase.steps)
+
+
+def _for_group(claim: Claim, size: int) -> Claim:
+    """Group privacy: (kε, δ·Σ e^{iε} over i < k)."""
+    if size == 1 or not claim.delta:
+        return Claim(size * claim.epsilon, claim.delta)
+    if size * claim.epsilon < 700:
+        times = (
+            math.expm1(size * claim.epsilon) / math.expm1(claim.epsilon) if claim.epsilon else size
+        )
+        if claim.delta * times < 1:
+            return Claim(size * claim.epsilon, claim.delta * times)
+    return Claim(math.inf, 0.0)
 
 
 def _merged(sampled: Counter[tuple[float, float]]) -> tuple[float, Counter[tuple[float, float]]]:

@@ -136,7 +136,10 @@ def _is_covered(cost: Cost) -> bool:
 
 def _why_unbounded(costs: Sequence[Cost], chances: Sequence[float]) -> str:
     if any(cost.unbounded for cost in costs):
-        return "ε is unbounded: some steps added no noise."
+        return (
+            "ε is unbounded: some steps added no noise, or a claimed guarantee does not stretch "
+            "this far."
+        )
     floor = sum(p * profiles.claimed_delta(c.claims) for c, p in zip(costs, chances, strict=True))
     return (
         "ε is unbounded at this δ, which the claims' own δs use up. "

@@ -11,7 +11,7 @@ from scipy import optimize
 
 from dpmerge_core import progress
 from dpmerge_core.accounting import figures, mixture, pld, profiles
-from dpmerge_core.accounting.cost import Cost
+from dpmerge_core.accounting.cost import Cost, Mixture
 from dpmerge_core.accounting.figures import Figure
 from dpmerge_core.accounting.profiles import Floats, Profile
 from dpmerge_core.messages import round_up
@@ -54,8 +54,12 @@ def confirmed(
 def _work(cost: Cost) -> float:
     if not (grid := pld.grid_for(cost)):
         return 0.0
-    spans = (np.ptp(mixture.losses(position)[0].values) for position in cost.positions)
-    return sum(span / grid + 2000 for span in spans)
+    # A mixture's thresholds have no closed form there, and take far longer.
+    return sum(
+        (np.ptp(mixture.losses(one)[0].values) / grid + 2000)
+        * (1 if len(one.shifts) < 3 else 10 + len(one.shifts))
+        for one in cost.positions
+    )
 
 
 def _on_grid(cost: Cost, given: float | None) -> Profile:
@@ -79,14 +83,9 @@ def _profile(cost: Cost, grid: float | None) -> Profile:
     if grid is None:
         composed = privacy_loss_mechanism.GaussianPrivacyLoss(1 / math.sqrt(cost.mu_squared))
     else:
-        kinds = [(p.noise_multiplier, p.sample_rate, p.steps) for p in cost.phases]
-        if cost.mu_squared:
-            kinds.append((1 / math.sqrt(cost.mu_squared), 1.0, 1))
         composed = None
-        for sigma, rate, steps in progress.track(kinds, "Recomputing ε with dp-accounting…"):
-            part = privacy_loss_distribution.from_gaussian_mechanism(
-                sigma, sampling_prob=rate, value_discretization_interval=grid
-            ).self_compose(steps)
+        for position in progress.track(cost.positions, "Recomputing ε with dp-accounting…"):
+            part = _one_step(position, grid).self_compose(position.count)
             composed = part if composed is None else composed.compose(part)
 
     def profile(epsilons: Floats) -> Floats:
@@ -95,3 +94,14 @@ def _profile(cost: Cost, grid: float | None) -> Profile:
         return np.tile(deltas + cost.sampled_steps * pld.ROUND_OFF, (2, 1))
 
     return profiles.with_claims(profile, cost.claims)
+
+
+def _one_step(position: Mixture, grid: float) -> privacy_loss_distribution.PrivacyLossDistribution:
+    *others, shift = position.shifts
+    if others in ([], [0]):
+        return privacy_loss_distribution.from_gaussian_mechanism(
+            1 / shift, sampling_prob=position.chances[-1], value_discretization_interval=grid
+        )
+    return privacy_loss_distribution.from_mixture_gaussian_mechanism(
+        1.0, position.shifts, position.chances, value_discretization_interval=grid
+    )

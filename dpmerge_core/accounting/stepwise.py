@@ -17,11 +17,9 @@ from dpmerge_core.accounting.cost import (
     priced_phases,
 )
 from dpmerge_core.accounting.figures import Figure
-from dpmerge_core.accounting.profiles import Floats, pooled
+from dpmerge_core.accounting.shifts import of_runs
 from dpmerge_core.steps import Phase, Run, Steps
 
-_LISTED = 8
-_LATTICE = 2**16
 # Positions × shifts: a few seconds.
 _MOST_WORK = 40_000
 _MOST_POSITIONS = 2000
@@ -63,33 +61,9 @@ def pooled_cost(terms: Sequence[Term], ancestors: Steps) -> Cost | None:
         if min(rates) == 1 or noise < LEAST_AMPLIFIED_NOISE * reach.sum():
             mu_squared += count * float(reach.sum() / noise) ** 2
             continue
-        shifts, chances = _shifts(reach / noise, np.array(rates))
+        shifts, chances = of_runs(reach / noise, np.array(rates))
         mixtures.append(Mixture(tuple(shifts.tolist()), tuple(chances.tolist()), count))
     return replace(base, mu_squared=mu_squared, mixtures=tuple(mixtures))
-
-
-def _shifts(reaches: Floats, rates: Floats) -> tuple[Floats, Floats]:
-    """The distribution of Σ reachᵢ·Bernoulli(rateᵢ). Past eight runs, it is rounded up."""
-    if len(reaches) <= _LISTED:
-        shifts, chances = np.zeros(1), np.ones(1)
-        for reach, rate in sorted(zip(reaches, rates, strict=True)):
-            shifts = np.concatenate([shifts, shifts + reach])
-            chances = np.concatenate([chances * (1 - rate), chances * rate])
-        return shifts[chances > 0], chances[chances > 0]
-    unit, chances = reaches.sum() / _LATTICE, np.ones(1)
-    for reach, rate in sorted(zip(reaches, rates, strict=True)):
-        before, chances = chances, np.zeros(len(chances) + math.ceil(reach / unit))
-        chances[: len(before)] = before * (1 - rate)
-        chances[-len(before) :] += before * rate
-    held = np.flatnonzero(chances)
-    shifts, chances = held * unit, chances[held]
-    # Bins are 0.3% of a shift wide, and 3% in the tails, which hardly count.
-    typical = rates @ reaches**2 / (rates @ reaches)
-    scale = np.where(held > 0, np.arcsinh(shifts / typical), -1)
-    tail = np.minimum(np.cumsum(chances), np.cumsum(chances[::-1])[::-1]) < 1e-12
-    return pooled(
-        shifts, chances, np.where(tail, np.ceil(scale / 0.03) + 0.5, np.ceil(scale / 0.003))
-    )
 
 
 def figure(terms: Sequence[Term], ancestors: Steps, certified: Figure, delta: float) -> Figure:

@@ -14,6 +14,8 @@ from pathlib import Path
 from dpmerge_core import api
 from dpmerge_core import demo as demos
 from dpmerge_core.accounting.figures import Figure
+from dpmerge_core.audit import hidden_state, membership
+from dpmerge_core.cli import ledger as ledger_commands
 from dpmerge_core.evaluation import Evaluation
 from dpmerge_core.merge import Merge, own_figure
 from dpmerge_core.messages import InputError, listing, quoted, show_epsilon, show_share
@@ -22,6 +24,7 @@ from dpmerge_core.portfolio.factories import factory_from
 from dpmerge_core.portfolio.validation import Validation, load_validation
 from dpmerge_core.portfolio.values import Portfolio
 from dpmerge_core.release import verify as verifying
+from dpmerge_core.report import evidence
 
 
 def app(args: Namespace) -> int:
@@ -51,8 +54,8 @@ def app(args: Namespace) -> int:
 def demo(args: Namespace) -> int:
     demos.write_demo(args.portfolio, args.folder)
     folder = shlex.quote(str(args.folder))
-    print(f"Wrote four Opacus checkpoints, runs.csv and validation.csv to {folder}. Try:")
-    print(f"  dpmerge account {folder} --method lc --weights 1,1,1,0")
+    print(f"Wrote Opacus checkpoints, runs.csv and validation.csv to {folder}. Try:")
+    print(f"  dpmerge solve {folder} --epsilon {demos.DEMOS[args.portfolio].target:g}")
     return 0
 
 
@@ -92,6 +95,7 @@ def export(args: Namespace) -> int:
     release = api.export(
         portfolio, merge, args.out, epsilon=args.epsilon, delta=args.delta,
         validation=validation, acknowledge=args.acknowledge,
+        dataset=args.dataset, override=args.override, report=not args.no_report,
     )  # fmt: skip
     print(f"Certified {_figure(release.certified)} at δ = {args.delta:g}")
     if release.drawn:
@@ -99,6 +103,7 @@ def export(args: Namespace) -> int:
             f"The draw picked {release.drawn}. Taken alone, it has "
             f"{_figure(release.released_model)}"
         )
+    print(f"It is entry {release.entry} in the ledger, under {quoted(release.dataset)}.")
     print(f"Ship {args.out / 'public'}. Keep {args.out / 'internal'} to yourselves.")
     _print_list("Warnings", (warning.message for warning in release.warnings))
     models = portfolio.with_ancestors(list(merge.chosen(portfolio)[0]))
@@ -107,6 +112,51 @@ def export(args: Namespace) -> int:
             "Assumed", [f"{listing(assumed)} used Poisson sampling. If not, this ε is too small."]
         )
     return 0
+
+
+def report(args: Namespace) -> int:
+    portfolio, merge, validation = _inputs(args)
+    api.report(
+        portfolio, merge, args.out, epsilon=args.epsilon, delta=args.delta, validation=validation,
+        assessment=args.assessment, dataset=args.dataset,
+        audit=api.audit(portfolio, merge, delta=args.delta) if args.audit else None,
+    )  # fmt: skip
+    print(f"Wrote {args.out}. It describes models that you may not release, so keep it internal.")
+    return 0
+
+
+def audit(args: Namespace) -> int:
+    portfolio, merge, validation = _inputs(args)
+    if bool(args.members) != bool(args.non_members):
+        raise InputError("--members and --non-members go together. Give both.")
+    evaluation = api.account(portfolio, merge, delta=args.delta, validation=validation)
+    options = {
+        key: getattr(args, key) for key in ("adversary", "every", "runs", "seed", "noise_scale")
+    }
+    found, tested = hidden_state.audit(evaluation, **options), None
+    if args.members:
+        samples = (
+            load_validation(path, label=args.label) for path in (args.members, args.non_members)
+        )
+        tested = membership.attack(evaluation, *samples)
+    if args.json:
+        audited = found.to_json() | {
+            "exceeds": found.exceeds(evaluation),
+            "message": found.verdict(evaluation),
+        }
+        more = {"audited": audited, "membership": tested and tested.to_json()}
+        print(json.dumps(evaluation.to_json() | more, indent=2, allow_nan=False))
+    else:
+        print(textwrap.fill(found.verdict(evaluation), 100), end="\n\n")
+        for name, value in evidence.rows(found, evaluation):
+            print(f"  {value:>7}  {name}")
+        _print_list("What was tested", [found.method, hidden_state.SCOPE])
+        _print_list("The membership test", [tested.verdict, membership.CAUTION] if tested else [])
+    return int(found.exceeds(evaluation) or bool(tested and tested.exceeds))
+
+
+def ledger(args: Namespace) -> int:
+    return getattr(ledger_commands, args.action.replace("-", "_"))(args)
 
 
 def verify(args: Namespace) -> int:
@@ -156,7 +206,9 @@ def _print_evaluation(evaluation: Evaluation) -> None:
         print(
             f"  {model.name:<{width}}  {show_share(weight):>7}  {_figure(own_figure(model, delta))}"
         )
-    print(f"\nCertified  {_figure(evaluation.certified)}")
+    print(f"\nCertified  {_figure(evaluation.certified)}, for one {evaluation.portfolio.protected}")
+    if per_record := evaluation.per_record:
+        print(f"Per record {_figure(per_record)}")
     if merge.method == "lc":
         caveat = "" if evaluation.stepwise.epsilon is None else "  [an estimate, not a guarantee]"
         print(f"Step-wise  {_figure(evaluation.stepwise)}{caveat}")

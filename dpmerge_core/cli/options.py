@@ -57,7 +57,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     demo = commands.add_parser("demo", help="write the demo's files, as templates for your own")
     demo.add_argument("folder", type=Path, metavar="DIR")
-    demo.add_argument("--portfolio", choices=["repeated", "ladder"], default="repeated")
+    demo.add_argument("--portfolio", choices=["repeated", "ladder", "survey"], default="repeated")
 
     account = commands.add_parser(
         "account", parents=[merge], help="print a merge's epsilon and accuracy"
@@ -85,12 +85,115 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument("--epsilon", type=float, help="the target: refuse a merge that misses it")
     export.add_argument(
         "--acknowledge", action="append", default=[],
-        choices=["stepwise-only", "over-target-draw", "poisson-sampling"],
+        choices=["stepwise-only", "over-target-draw", "poisson-sampling", "other-dataset"],
         help="accept a caveat; it is written to the record",
     )  # fmt: skip
+
+    export.add_argument("--dataset", help="whose budget it spends; default: the table's dataset")
+    export.add_argument(
+        "--override", metavar="REASON", help="go over the budget; the reason is recorded"
+    )
+
+    report = commands.add_parser("report", parents=[merge], help="write a report for a DPIA")
+    report.add_argument(
+        "--out", required=True, type=Path, metavar="FILE", help="ending in .pdf or .docx"
+    )
+    report.add_argument("--epsilon", type=float, help="the target")
+    report.add_argument(
+        "--assessment",
+        type=Path,
+        metavar="FILE",
+        help="the answers, as the app's Report page saves them",
+    )
+    report.add_argument("--dataset", help="its name in the ledger; default: the table's dataset")
+
+    report.add_argument(
+        "--audit", action="store_true", help="run the default audit, and include it"
+    )
+    export.add_argument("--no-report", action="store_true", help="leave out internal/report.pdf")
+
+    audit = commands.add_parser("audit", parents=[merge], help="attack the merge in a simulation")
+    audit.add_argument(
+        "--adversary", choices=["every-step", "every-k", "amplifying"], default="every-step"
+    )
+    audit.add_argument("--every", type=int, default=2, metavar="K", help="for every-k; default: 2")
+    audit.add_argument(
+        "--runs", type=int, default=400_000, help="with the canary, and without; default: 400000"
+    )
+    audit.add_argument("--seed", type=int, default=0, help="default: 0")
+    audit.add_argument("--noise-scale", type=float, default=1.0, help="below 1, plants a fault")
+    audit.add_argument(
+        "--members", type=Path, metavar="FILE", help="also test the real model on these"
+    )
+    audit.add_argument("--non-members", type=Path, metavar="FILE")
+    audit.add_argument("--json", action="store_true", help="print JSON")
+
+    _ledger(commands.add_parser("ledger", help="budgets, and what each dataset has spent"))
 
     verify = commands.add_parser(
         "verify", help="recompute an export's epsilon and check its hashes"
     )
     verify.add_argument("folder", type=Path, metavar="DIR")
     return parser
+
+
+def _ledger(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+    named = argparse.ArgumentParser(add_help=False)
+    named.add_argument("dataset", metavar="DATASET")
+    named.add_argument(
+        "--part", action="append", default=[], help="a disjoint part of it; repeat for several"
+    )
+
+    register = actions.add_parser("register", parents=[named], help="give a dataset its budget")
+    register.add_argument("--epsilon", type=float, required=True)
+    register.add_argument("--delta", type=float, default=1e-5, help="default: 1e-5")
+    register.add_argument("--unit", default="record", help="default: record")
+    register.add_argument(
+        "--earlier", nargs=2, type=float, action="append", default=[], metavar=("EPSILON", "DELTA"),
+        help="an earlier release that is known by nothing else",
+    )  # fmt: skip
+    register.add_argument(
+        "--typical-run",
+        nargs=3,
+        metavar=("SIGMA", "Q", "STEPS"),
+        help="fit the filter to such runs",
+    )
+    register.add_argument("--reason", help="needed to change a budget")
+
+    part = actions.add_parser("add-part", help="add parts that hold only new people")
+    part.add_argument("dataset", metavar="DATASET")
+    part.add_argument("parts", nargs="+", metavar="PART")
+
+    check = actions.add_parser("check", parents=[named], help="say whether a planned run fits")
+    check.add_argument("--json", action="store_true", help="print JSON")
+    add = actions.add_parser(
+        "add", parents=[named], help="record a release that was made elsewhere"
+    )
+    add.add_argument("--note", required=True, help="what was released")
+    for flag in ("--epsilon", "--delta", "--rho"):
+        add.add_argument(flag, type=float, help="its guarantee, if its steps are not known")
+    for one in (check, add):
+        one.add_argument("--noise-multiplier", type=float, required=one is check, metavar="S")
+        one.add_argument("--sample-rate", type=float, required=one is check, metavar="Q")
+        one.add_argument("--steps", type=int, required=one is check, metavar="T")
+        one.add_argument(
+            "--sampling", choices=["poisson", "shuffle", "full"], help="default: poisson"
+        )
+        one.add_argument("--records-per-person", type=int, metavar="K")
+
+    correct = actions.add_parser("correct", help="add a note to an entry, or withdraw it")
+    correct.add_argument("entry", type=int, metavar="ENTRY")
+    correct.add_argument("--reason", required=True)
+    correct.add_argument(
+        "--withdraw", action="store_true", help="for an outside release or a logged run"
+    )
+
+    show = actions.add_parser("show", help="print the standing and the log")
+    show.add_argument("dataset", nargs="?", metavar="DATASET")
+    form = show.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print JSON")
+    form.add_argument("--csv", action="store_true", help="print the log as CSV")
+
+    verify = actions.add_parser("verify", help="check the chain of entries")
+    verify.add_argument("--head", metavar="HASH", help="an entry's hash that you kept elsewhere")

@@ -25,7 +25,7 @@ class Epsilon:
     def of(self, portfolio: Portfolio, merge: Merge) -> float:
         """Where a merge has no step-wise figure, its certified one stands in."""
         figure = merging.certified_figure(portfolio, merge, self.delta)
-        if self.basis == "stepwise":
+        if self.basis == "stepwise" and figure.finite:
             pooled = merging.stepwise_figure(portfolio, merge, figure, self.delta)
             figure = figure if pooled.epsilon is None else pooled
         return self._value(figure)

@@ -33,7 +33,11 @@ class NewRun:
 
 def new_run(like: Model | None, measure: Measure, limit: float) -> NewRun:
     """From public or random weights, with the sampling and length of `like`."""
-    run = like.run if like and like.run and like.run.phases else Run("new", (Phase(1, 1, 1),))
+    run = (
+        like.run
+        if like and like.run and like.run.phases
+        else Run("new", (Phase(1, 1, 1),), group=like.steps[0].group if like and like.steps else 1)
+    )
     rate = max(phase.sample_rate for phase in run.phases)
     sigma = least_noise(replace(run, phases=(Phase(1, rate, run.length),)), measure, limit)
     return NewRun(sigma, rate, run.length, run.shuffled)

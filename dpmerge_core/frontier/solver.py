@@ -89,7 +89,9 @@ def _best(scorer: Scorer, measure: Measure, limit: float, method: str | None) ->
             ours = _on_half(scorer, found.merge, 0)
             theirs = best and _on_half(scorer, best.merge, 0)
             if not ours or not theirs or ours.value > theirs.value:
-                best = Point(found.price, score_of(scorer, found.merge).value, found.merge)
+                average = Point(found.price, score_of(scorer, found.merge).value, found.merge)
+                # Unasked, it is not offered where the screen would show it to be the worse one.
+                best = average if method or not best or average.score > best.score else best
     return best
 
 
@@ -147,4 +149,4 @@ def _solution(
 
 def _like(scorer: Scorer, model: Model | None) -> Model | None:
     known = (m for m in (model, *scorer.portfolio.models) if m and m.run and m.run.phases)
-    return next(known, None)
+    return next(known, model)

@@ -6,9 +6,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 
-from dpmerge_core import progress
+from dpmerge_core import progress, storage
 from dpmerge_core.messages import InputError, Notice, listing, quoted
-from dpmerge_core.portfolio import checks, companions, limits, lineage, noise, seeds, training
+from dpmerge_core.portfolio import (
+    certified,
+    checks,
+    companions,
+    limits,
+    lineage,
+    noise,
+    seeds,
+    training,
+)
+from dpmerge_core.portfolio.certified import Export
 from dpmerge_core.portfolio.columns import Row, parse_row
 from dpmerge_core.portfolio.facts import Checkpoint
 from dpmerge_core.portfolio.training import Training
@@ -28,7 +38,14 @@ class Draft:
 
 def name_of(row: Row, index: int) -> str:
     file = PureWindowsPath(row.cells.get("file", ""))
-    return row.cells.get("name") or file.stem or f"model {index + 1}"
+    return (
+        row.cells.get("name") or file.stem or row.cells.get("certificate") or f"model {index + 1}"
+    )
+
+
+def certificate_places(cell: str) -> list[str]:
+    """A cell may name a certificate, or the folder of an export."""
+    return [cell, f"{cell}/certificate.json", f"{cell}/public/certificate.json"]
 
 
 def build(rows: Sequence[Row], locate: Locate, notices: Sequence[Notice] = ()) -> Draft:
@@ -95,10 +112,46 @@ class _Builder:
             if checkpoint.history:
                 history = [(f"the history in {file.name}", {"history": checkpoint.history})]
         sources = [(one.origin, parse_row(one, name)) for one in rows]
+        export = self._export(name, sources[0][1].get("certificate"))
+        if export:
+            self.trainings[name] = training.of_export(name, self.where[name], sources, export)
+            return
         self.trainings[name] = training.resolve(name, self.where[name], [*sources, *history])
         checks.check_model(self.trainings[name], self.checkpoints.get(name))
 
+    def _certificate(self, cell: str) -> Path | None:
+        found = map(self.locate, certificate_places(cell))
+        return next((path for path in found if path and path.suffix.lower() == ".json"), None)
+
+    def _export(self, name: str, cell: str | None) -> Export | None:
+        file = self.files.get(name)
+        if cell is None:
+            return certified.beside(file) if file else None
+        if (path := self._certificate(cell)) is None:
+            raise InputError(
+                f"{self.where[name]}: certificate {quoted(cell)} is not among the files "
+                "given. Add it."
+            )
+        export = certified.read_export(path)
+        if file and storage.sha256(file) not in export.hashes:
+            raise InputError(
+                f"{self.where[name]}: {file.name} is not the file that {path.name} "
+                "certifies. If it "
+                "was trained further, give the certificate as its parent."
+            )
+        return export
+
+    def _adopt_exports(self) -> None:
+        """A parent that is no model's name may be the path of an export."""
+        names = {name.casefold() for name in self.where}
+        for name, one in self.trainings.items():
+            parent = one.fields.get("parent", name)
+            if parent.casefold() not in names and (path := self._certificate(parent)):
+                with self.attempt(name):
+                    one.export = certified.read_export(path)
+
     def finish(self) -> Draft:
+        self._adopt_exports()
         trainings = list(self.trainings.values())
         dataset, unit = (checks.common_value(trainings, key) for key in ("dataset", "unit"))
         self._join_duplicates()
@@ -114,10 +167,13 @@ class _Builder:
             if faulty := self.problems.keys() & set(one.ancestors):
                 message = f"{self.where[name]}: fix its ancestor {min(faulty)} first."
                 self.problems.setdefault(name, message)
-        linked = lineage.with_noise_sources(family.linked, self._noise_labels(family))
+        records = checks.records_per_person(trainings, unit)
+        linked = lineage.marked(family.linked, self._noise_labels(family), records or 1)
         models = [self._model(n, linked[n]) for n in self.where if n not in self.problems]
         notices = tuple(dict.fromkeys(self.notices))
-        portfolio = Portfolio(tuple(models), dataset, unit, notices, tuple(self.problems))
+        portfolio = Portfolio(
+            tuple(models), dataset, unit, notices, tuple(self.problems), records_per_person=records
+        )
         return Draft(portfolio, self.problems)
 
     def _join_duplicates(self) -> None:
@@ -129,7 +185,10 @@ class _Builder:
         for group in (group for group in copies.values() if len(group) > 1):
             names = listing(one.name for one in group)
             run_ids = {one.fields["run_id"] for one in group if "run_id" in one.fields}
-            if len({(one.run, one.fields.get("parent")) for one in group}) > 1 or len(run_ids) > 1:
+            if (
+                len({(one.run, one.fields.get("parent"), one.export) for one in group}) > 1
+                or len(run_ids) > 1
+            ):
                 for one in group:
                     self.problems[one.name] = (
                         f"{self.where[one.name]}: {names} hold the same weights, but their "

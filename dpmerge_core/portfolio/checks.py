@@ -10,11 +10,11 @@ from dpmerge_core.portfolio import seeds
 from dpmerge_core.portfolio.facts import Checkpoint
 from dpmerge_core.portfolio.text import key_of
 from dpmerge_core.portfolio.training import Training
+from dpmerge_core.portfolio.units import unit_key
 
 _FITTED = re.compile(
     r"(^|\.)(criterion|loss\w*)\.|(^|[._])(mean|mu|std|var|scaler|centers|counts?|prior|example\w*)(_|$)"
 )
-_RECORD = frozenset({"record", "records", "example", "sample", "row", "recordlevel"})
 
 
 def check_model(training: Training, checkpoint: Checkpoint | None) -> None:
@@ -164,18 +164,38 @@ def check_frozen(trainings: list[Training], checkpoints: Mapping[str, Checkpoint
 
 def common_value(trainings: list[Training], column: str) -> str | None:
     """The dataset or unit that the private models share. A mixed portfolio is refused."""
-    groups: dict[str, list[Training]] = {}
+    groups: dict[str, list[tuple[str, str]]] = {}
     for training in trainings:
-        if training.run and column in training.fields:
-            key = key_of(training.fields[column]) or training.fields[column]
-            groups.setdefault("record" if key in _RECORD else key, []).append(training)
+        stated = [training.fields.get(column)] if training.run or training.export else []
+        stated += [training.export.unit] if training.export and column == "unit" else []
+        for value in filter(None, stated):
+            groups.setdefault(
+                unit_key(value) if column == "unit" else key_of(value) or value, []
+            ).append((training.name, value))
     if len(groups) > 1:
         sides = [
-            f"{quoted(group[0].fields[column])} ({listing((t.name for t in group), 3)})"
+            f"{quoted(group[0][1])} ({listing((name for name, _ in group), 3)})"
             for group in groups.values()
         ]
         raise InputError(
             f"The models name different values for {column}: {listing(sides)}. An ε holds for one "
             f"{column}, so load them as separate portfolios, or correct the {column} column."
         )
-    return next((group[0].fields[column] for group in groups.values()), None)
+    return next((group[0][1] for group in groups.values()), None)
+
+
+def records_per_person(trainings: list[Training], unit: str | None) -> int | None:
+    """It is a fact about the dataset, so the largest that any model states holds for all."""
+    stated = [
+        one.fields["records_per_person"] for one in trainings if "records_per_person" in one.fields
+    ]
+    stated += [
+        run.group for one in trainings if one.export for run in one.export.steps if run.group > 1
+    ]
+    if unit and unit_key(unit) == "person" and max(stated, default=1) > 1:
+        raise InputError(
+            f"The unit {quoted(unit)} says that each person was clipped as one, and "
+            "records_per_person that they "
+            "were not. Set unit to what was clipped, such as 'record', or clear records_per_person."
+        )
+    return max(stated, default=None)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from dpmerge_core.messages import InputError, listing, quoted
+from dpmerge_core.messages import InputError, quoted
 from dpmerge_core.portfolio import limits
 from dpmerge_core.portfolio.text import key_of, parse_number
 from dpmerge_core.steps import MAX_STEPS, Phase, coalesce
@@ -60,6 +60,10 @@ def _flag(text: str) -> bool:
 def _accuracy(text: str) -> float:
     value = Number(lambda x: 0 <= x <= 100, "a share such as 0.91, or 91%")(text)
     return value / 100 if value > 1 else value
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, text.split(";"))))
 
 
 def _numbers(text: str) -> tuple[float, ...]:
@@ -127,7 +131,7 @@ COLUMNS: dict[str, tuple[Callable[[str], Any], str]] = {
     ),
     "sample_rate": (
         Number(lambda x: 1e-12 <= x <= 1, "q, above 0 and at most 1 (batch size ÷ dataset size)"),
-        "q sampling_rate sampling_prob sampling_probability",
+        "q sampling_rate sampling_prob sampling_probability client_sampling_rate",
     ),
     "steps": (_COUNT, "t n_steps num_steps total_steps iterations iters"),
     "batch_size": (_COUNT, "batch bs expected_batch_size logical_batch_size"),
@@ -172,8 +176,18 @@ COLUMNS: dict[str, tuple[Callable[[str], Any], str]] = {
     "num_microbatches": (_COUNT, "microbatches"),
     "public_only": (_flag, "public_data_only"),
     "frozen_batchnorm": (_flag, "frozen frozen_bn frozen_statistics"),
-    "parties": (_COUNT, "num_parties honest_parties clients num_clients clients_per_round"),
     "federated": (_flag, ""),
+    "rounds": (_COUNT, "num_rounds n_rounds total_rounds"),
+    "clients": (_COUNT, "num_clients n_clients total_clients population"),
+    "clients_per_round": (_COUNT, "cohort_size report_goal"),
+    "secret_sampling": (_flag, ""),
+    "max_participations": (_COUNT, "max_participation"),
+    "noise_added_by": (_choice(server="central", parties="clients distributed"), "noise_by"),
+    "parties": (_COUNT, "num_parties"),
+    "honest_parties": (_COUNT, "min_honest_parties"),
+    "secure_aggregation": (_flag, "secagg"),
+    "certificate": (str, ""),
+    "part": (_names, "parts dataset_part"),
     "activation": (_choice(**ACTIVATIONS), "activation_function nonlinearity"),
     "architecture": (str, "arch backbone base_model base_model_name_or_path"),
     "layers": (str, ""),
@@ -213,15 +227,9 @@ def parse_row(row: Row, who: str) -> Fields:
     # An accountant that saw no step says nothing of how the weights were trained.
     if fields.get("history") == ():
         del fields["history"]
-    if fields.get("records_per_person", 1) > 1:
+    if fields.get("records_per_person", 1) > limits.RECORDS_PER_PERSON:
         raise InputError(
-            f"{where}: records_per_person above 1 raises ε, and is not supported yet. "
-            "Clear it, and set unit to 'record', to get the figure for one record."
-        )
-    if named := [name for name in ("parties", "federated") if fields.get(name)]:
-        raise InputError(
-            f"{where}: {listing(named)} describes federated training, which is not supported yet. "
-            "Clear it, and give only the run's own epsilon and delta, or rho."
+            f"{where}: records_per_person can be {limits.RECORDS_PER_PERSON:,} at most. Check it."
         )
     if fields.get("poisson_sampling") is False and fields.get("sampling") != "full":
         fields["sampling"] = "shuffle"

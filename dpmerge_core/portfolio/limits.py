@@ -6,6 +6,8 @@ from pathlib import Path
 from dpmerge_core.messages import InputError
 
 MODELS = 64
+RUNS = 1024
+RECORDS_PER_PERSON = 10_000
 PHASES = 100_000
 NESTING = 16
 METADATA_BYTES = 16 * 2**20

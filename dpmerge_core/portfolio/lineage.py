@@ -36,12 +36,30 @@ class Family:
             parent = self._parent(name)
             above = self.link(parent, (*path, name)) if parent else Lineage(None, (), ())
             ancestors = (*above.ancestors, parent) if parent else ()
+            if export := self.trainings[name].export:
+                self._check_keys(name, export.steps)
+                above = Lineage(None, export.steps, ())
+                ancestors = tuple(filter(None, [self.trainings[name].fields.get("parent")]))
             self.linked[name] = self._extend(name, parent, above, ancestors)
         return self.linked[name]
 
+    def _check_keys(self, name: str, runs: Steps) -> None:
+        others = {
+            (r.key, r) for one in self.trainings.values() if one.export for r in one.export.steps
+        }
+        for run, other in ((run, other) for run in runs for key, other in others if key == run.key):
+            shorter, longer = sorted((run, other), key=lambda one: one.length)
+            same = replace(shorter, phases=(), group=1) == replace(longer, phases=(), group=1)
+            if not (same and is_prefix(shorter.phases, longer.phases)):
+                raise InputError(
+                    f"{self.where[name]}: two certificates describe one run differently, so one of "
+                    "them has wrong "
+                    "metadata. Replace them by rows with the right values."
+                )
+
     def _parent(self, name: str) -> str | None:
         parent = self.trainings[name].fields.get("parent")
-        if parent is None:
+        if parent is None or self.trainings[name].export:
             return None
         matches = [n for n in self.where if n == parent] or [
             n for n in self.where if n.casefold() == parent.casefold()
@@ -49,7 +67,8 @@ class Family:
         if len(matches) != 1:
             raise InputError(
                 f"{self.where[name]}: parent {quoted(parent)} is not the name of any model here. "
-                "Its steps count too, so add a row for it (it needs no file)."
+                "Its steps count too, so add a row for it (it needs no file), or the certificate "
+                "of the export that it is."
             )
         if matches[0] not in self.trainings:
             raise InputError(
@@ -148,20 +167,20 @@ def _before(lineage: Lineage) -> set[tuple[str, int]]:
     return {(run.key, run.length) for run in steps if run.key != own}
 
 
-def with_noise_sources(
-    linked: Mapping[str, Lineage], labels: Mapping[str, set[str]]
+def marked(
+    linked: Mapping[str, Lineage], labels: Mapping[str, set[str]], group: int
 ) -> dict[str, Lineage]:
-    """Marks each run with its models' labels, renamed so that no seed travels further."""
+    """Gives each run its group size, and its models' labels, renamed so that no seed travels."""
     names: dict[str, str] = {}
     by_run = defaultdict(set)
     for name, lineage in linked.items():
         for label in sorted(labels[name]) if lineage.run else ():
             by_run[lineage.run and lineage.run.key].add(names.setdefault(label, str(len(names))))
 
-    def marked(run: Run) -> Run:
-        return replace(run, noise_sources=frozenset(by_run[run.key]))
+    def mark(run: Run) -> Run:
+        return replace(run, noise_sources=frozenset(by_run[run.key]), group=group)
 
     return {
-        name: replace(one, run=one.run and marked(one.run), steps=tuple(map(marked, one.steps)))
+        name: replace(one, run=one.run and mark(one.run), steps=tuple(map(mark, one.steps)))
         for name, one in linked.items()
     }

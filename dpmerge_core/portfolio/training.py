@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 
 from dpmerge_core.accounting import figures
 from dpmerge_core.messages import InputError, Notice, listing, show_epsilon
+from dpmerge_core.portfolio import federated
+from dpmerge_core.portfolio.certified import Export
 from dpmerge_core.portfolio.columns import Fields
 from dpmerge_core.steps import MAX_STEPS, Claim, Phase, Run, coalesce, count
 
 _SCHEDULE = ("history", "noise_multiplier", "sample_rate", "batch_size", "steps", "epochs")
 _MUST_AGREE = ("parent", "run_id", "dataset", "unit", "mechanism", "dataset_size", "seed",
-               "history_includes_parent", "public_only", "frozen_batchnorm")  # fmt: skip
+               "part", "history_includes_parent", "public_only", "frozen_batchnorm")  # fmt: skip
 _RUN = "(pending)"
 
 Source = tuple[str, Fields]
@@ -27,6 +29,8 @@ class Training:
     assumptions: list[str] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
     sampling_assumed: bool = False
+    # The export that it is, or that it was fine-tuned from.
+    export: Export | None = None
 
     def warn(self, code: str, message: str) -> None:
         self.notices.append(Notice(code, message))
@@ -43,11 +47,26 @@ def resolve(name: str, where: str, sources: Sequence[Source]) -> Training:
                 "training. Clear one or the other."
             )
         training.assumptions.append("Trained on public data only, which gets no protection.")
+    elif federated.is_federated(fields):
+        training.run, notes = federated.run_of(_RUN, fields, where, sources)
+        training.assumptions += notes
     elif fields.get("mechanism") == "gaussian":
         _one_shot(training, where, sources)
     elif not _dp_sgd(training, where, sources):
         _claimed(training, where)
     return training
+
+
+def of_export(name: str, where: str, sources: Sequence[Source], export: Export) -> Training:
+    """An export's steps are all in its certificate."""
+    fields = _combined(where, sources)
+    if given := [key for key in (*_SCHEDULE, "parent", "public_only") if key in fields]:
+        raise InputError(
+            f"{where}: its certificate lists all its steps, so clear {listing(given)}. If it was "
+            "trained further, give the certificate as its parent."
+        )
+    note = "It is a dpmerge export, and brings all the steps that it revealed."
+    return Training(name, fields, assumptions=[note], export=export)
 
 
 def _combined(where: str, sources: Sequence[Source]) -> Fields:
@@ -65,7 +84,14 @@ def _combined(where: str, sources: Sequence[Source]) -> Fields:
     for costlier in ("shuffle", "full"):
         if costlier in values("sampling"):
             fields["sampling"] = costlier
-    for key in ("microbatch_size", "gradient_accumulation_steps", "epsilon", "delta", "rho"):
+    for key in (
+        "records_per_person",
+        "microbatch_size",
+        "gradient_accumulation_steps",
+        "epsilon",
+        "delta",
+        "rho",
+    ):
         if key in fields:
             fields[key] = max(values(key))
     if others := [name for name in values("optimizer") if name not in ("sgd", "dpsgd")]:
@@ -290,3 +316,13 @@ def describe(phases: tuple[Phase, ...]) -> str:
 
     sigmas, rates = [p.noise_multiplier for p in phases], [p.sample_rate for p in phases]
     return f"σ {span(sigmas)}, q {span(rates)}, {count(phases):,} steps"
+
+
+def describe_run(run: Run) -> str:
+    if run.claim:
+        return f"claimed ε {run.claim.epsilon:g} at δ {run.claim.delta:g}"
+    if run.rho is not None:
+        return f"claimed ρ {run.rho:g}"
+    sampled = any(phase.sample_rate < 1 for phase in run.phases)
+    sampling = "shuffled" if run.shuffled else "Poisson" if sampled else "no sampling"
+    return f"{describe(run.phases)}, {sampling}"

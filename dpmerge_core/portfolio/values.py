@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from dpmerge_core.messages import Notice, listing
@@ -40,6 +41,7 @@ class Portfolio:
     source: Path | None = None  # what was opened
     folder: Path | None = None  # what the file cells are relative to
     factories: tuple[Factory, ...] = ()
+    records_per_person: int | None = None
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -48,7 +50,20 @@ class Portfolio:
     @property
     def protected(self) -> str:
         """What one ε protects, as a noun."""
-        return self.unit or "record"
+        return "person" if self.records_per_person else self.unit or "record"
+
+    @cached_property
+    def per_record(self) -> "Portfolio":
+        """The same models, priced for one of the units that were clipped."""
+        models = tuple(
+            replace(
+                m,
+                run=m.run and replace(m.run, group=1),
+                steps=tuple(replace(r, group=1) for r in m.steps),
+            )
+            for m in self.models
+        )
+        return replace(self, models=models, records_per_person=None)
 
     def with_ancestors(self, models: list[Model]) -> list[Model]:
         names = {name for model in models for name in (model.name, *model.ancestors)}

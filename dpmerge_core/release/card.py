@@ -1,7 +1,9 @@
 """The model card. It is written from the certificate alone, so it can leak nothing more."""
 
+import json
 import re
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 from dpmerge_core.messages import show_epsilon
@@ -34,7 +36,12 @@ def escape_markdown(text: str) -> str:
 
 def figures_in(card: str) -> list[str]:
     """Each 'ε = …' and 'δ = …'."""
-    return re.findall(r"[εδ] = \d[\d,]*(?:\.\d+)?(?:e[+-]\d+)?", card)
+    return re.findall(r"(?:[εδ] =|  epsilon:|  delta:) \d[\d,]*(?:\.\d+)?(?:e[+-]\d+)?", card)
+
+
+def _yaml(number: float) -> str:
+    """YAML 1.1 reads 1e-05 as text."""
+    return f"{Decimal(repr(float(number))):f}"
 
 
 def _line(figure: Mapping[str, Any]) -> str:
@@ -72,20 +79,45 @@ def model_card(certificate: Mapping[str, Any]) -> str:
             "- Some runs are known only by a claimed guarantee, which is taken on trust.\n"
         )
     use = _LOAD_ADAPTER if "adapter_config.json" in certificate["sha256"] else _LOAD
+    own, records = (
+        certificate["released_model"],
+        max((r["records_per_person"] for r in runs), default=1),
+    )
+    unit = escape_markdown(certificate["protects"])
+    unit += (
+        f", with up to {records:,} of the clipped unit ({escape_markdown(certificate['unit'])})"
+        * (records > 1)
+    )
+    notes = (
+        certificate["notes"] or "dp-accounting recomputed the PLD figure, and the larger is stated."
+    )
+    count = len(outcomes[certificate["released_outcome"]]["runs"])
     return f"""\
 ---
 library_name: pytorch
 tags:
 - differential-privacy
+differential_privacy:
+  epsilon: {_yaml(own["epsilon"])}
+  delta: {_yaml(certificate["delta"])}
+  unit: {json.dumps(certificate["protects"])}
+  neighbouring: add-or-remove
 ---
 
 # A differentially private model
 
 {guarantee}
 
-Every ε is at δ = {certificate["delta"]:g}, counts all ancestor models, and is rounded up.
-PLD and RDP both give upper bounds, so the smaller counts.
-Privacy unit: {escape_markdown(certificate["unit"])}.
+Every ε is at δ = {certificate["delta"]:g}, and is rounded up. Privacy unit: one {unit}.
+
+## What it covers
+
+Every noisy step on the private data that went into these weights, those of all ancestor models
+included. `certificate.json` lists these training runs, {count} in all. It holds whatever is done
+with the weights afterwards, against an attacker who knows all the other data.
+
+The accountants are privacy loss distributions (PLD) and Rényi DP (RDP). Both give upper bounds, so
+the smaller counts. {escape_markdown(notes)}
 
 ## What this assumes
 

@@ -12,11 +12,8 @@ from dpmerge_core.accounting import figures, pld, reference, stepwise
 from dpmerge_core.accounting.cost import Cost, cost_of
 from dpmerge_core.accounting.figures import Figure
 from dpmerge_core.portfolio import limits
-from dpmerge_core.portfolio.columns import parse_history
-from dpmerge_core.steps import Claim, Run, Steps
-
-FORMAT = "dpmerge-certificate"
-FORMAT_VERSION = 1
+from dpmerge_core.portfolio.certified import FORMAT, FORMAT_VERSION, run_from_json, run_to_json
+from dpmerge_core.steps import Steps
 
 
 @dataclass(frozen=True)
@@ -66,7 +63,7 @@ def to_json(statement: Statement, keys: Mapping[str, str]) -> dict[str, Any]:
             {
                 "chance": chance,
                 "pld_grid": pld.grid_for(cost),
-                "runs": [_run_to_json(run, keys[run.key]) for run in steps],
+                "runs": [run_to_json(run, keys[run.key]) for run in steps],
             }
             for steps, chance, cost in outcomes
         ],
@@ -74,27 +71,12 @@ def to_json(statement: Statement, keys: Mapping[str, str]) -> dict[str, Any]:
     }
 
 
-def _run_to_json(run: Run, key: str) -> dict[str, Any]:
-    if run.claim:
-        return {"key": key, "claim": {"epsilon": run.claim.epsilon, "delta": run.claim.delta}}
-    if run.rho is not None:
-        return {"key": key, "rho": run.rho}
-    return {
-        "key": key,
-        "steps": [0, run.length],
-        "phases": [[p.noise_multiplier, p.sample_rate, p.steps] for p in run.phases],
-        "shuffled": run.shuffled,
-    }
-
-
 def from_json(document: Mapping[str, Any]) -> Statement:
     """Raises KeyError, TypeError or ValueError on whatever is missing or impossible."""
     listed = document["outcomes"]
-    if not 1 <= len(listed) <= limits.MODELS or any(
-        len(o["runs"]) > 2 * limits.MODELS for o in listed
-    ):
+    if not 1 <= len(listed) <= limits.MODELS or any(len(o["runs"]) > limits.RUNS for o in listed):
         raise ValueError(f"outcomes must list 1 to {limits.MODELS} sets of runs")
-    outcomes = tuple(tuple(map(_run_from_json, outcome["runs"])) for outcome in listed)
+    outcomes = tuple(tuple(map(run_from_json, outcome["runs"])) for outcome in listed)
     chances = tuple(float(outcome["chance"]) for outcome in listed)
     if not (all(chance > 0 for chance in chances) and abs(sum(chances) - 1) < 1e-9):
         raise ValueError("the chances must be above 0 and sum to 1")
@@ -130,22 +112,6 @@ def _one_shot(shares: list[float], outcomes: tuple[Steps, ...]) -> tuple[tuple[f
         or not all(0 < s <= 1 for s in shares)
     ):
         raise ValueError("one_shot_shares needs one share for each one-step run")
-    return tuple((s, run.phases[0].noise_multiplier) for s, run in zip(shares, runs, strict=True))
-
-
-def _run_from_json(entry: Mapping[str, Any]) -> Run:
-    key = str(entry["key"])
-    if sum(kind in entry for kind in ("claim", "rho", "phases")) != 1:
-        raise ValueError("a run has exactly one of phases, claim and rho")
-    if "claim" in entry:
-        return Run(
-            key, claim=Claim(float(entry["claim"]["epsilon"]), float(entry["claim"]["delta"]))
-        )
-    if "rho" in entry:
-        if not entry["rho"] >= 0:
-            raise ValueError("rho must be 0 or more")
-        return Run(key, rho=float(entry["rho"]))
-    run = Run(key, parse_history(entry["phases"]), bool(entry["shuffled"]))
-    if entry["steps"] != [0, run.length]:
-        raise ValueError("a run's steps do not match its phases")
-    return run
+    return tuple(
+        (s, run.phases[0].noise_multiplier / run.group) for s, run in zip(shares, runs, strict=True)
+    )

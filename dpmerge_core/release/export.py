@@ -15,9 +15,11 @@ from dpmerge_core import merge as merging
 from dpmerge_core import steps, storage
 from dpmerge_core.accounting.figures import Figure, json_epsilon
 from dpmerge_core.evaluation import Evaluation
+from dpmerge_core.ledger import database
+from dpmerge_core.ledger.books import UNNAMED
 from dpmerge_core.messages import InputError, Notice, Refused, round_up, show_epsilon
 from dpmerge_core.portfolio.validation import Validation
-from dpmerge_core.release import card, certificate, registry
+from dpmerge_core.release import card, certificate, registry, spending
 from dpmerge_core.release.certificate import Statement
 from dpmerge_core.release.plan import Plan, is_lottery, plan_export
 from dpmerge_core.release.weights import write_weights
@@ -32,6 +34,8 @@ class Release:
     released_model: Figure  # the ε of the file itself, which differs from `certified` under RS
     drawn: str | None
     warnings: tuple[Notice, ...]
+    entry: int  # in the ledger
+    dataset: str
 
 
 def export(
@@ -40,42 +44,56 @@ def export(
     *,
     target: float | None = None,
     acknowledge: Collection[str] = (),
+    dataset: str | None = None,
+    override: str | None = None,
 ) -> Release:
-    portfolio, merge, validation = (
-        evaluation.portfolio,
-        evaluation.merge,
-        evaluation.scorer.validation,
-    )
+    portfolio, merge = evaluation.portfolio, evaluation.merge
     models, weights = merge.chosen(portfolio)
+    method = merge.method if len(models) > 1 else "single"
     with registry.opened() as record:
-        plan = _approved(plan_export(evaluation, target, record), acknowledge)
-    statement = _statement(evaluation)
+        _approved(plan_export(evaluation, target, record, dataset), acknowledge, override)
+    statement = statement_of(evaluation)
     _check_second_opinion(statement.figure(), evaluation, target)
-    request = registry.request_id(merge.method, models, weights)
+    request, drawn = registry.request_id(merge.method, models, weights), None
     try:
         _check_destination(out, request)
         out.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out, prefix=".partial-") as scratch:
-            drawn = None
-            if is_lottery(evaluation):
-                # Committed before any file exists, so that an interrupted export cannot draw again.
-                with registry.opened() as record:
-                    _approved(plan_export(evaluation, target, record), acknowledge)
+            # The check, the draw and the entry are committed together, before any file exists.
+            with registry.opened() as record:
+                plan = _approved(
+                    plan_export(evaluation, target, record, dataset), acknowledge, override
+                )
+                assert plan.spending
+                record.keep_keys(portfolio)
+                if is_lottery(evaluation):
                     draw = record.draw(portfolio, models, weights)
-                at = [registry.fingerprint_of(model) for model in models].index(draw.fingerprint)
-                drawn, models, weights = models[at].name, (models[at],), (1.0,)
-                alone = Statement((models[0].steps,), (1.0,), evaluation.delta)
-                statement = replace(statement, released=at) if draw.first else alone
+                    at = [registry.fingerprint_of(model) for model in models].index(
+                        draw.fingerprint
+                    )
+                    drawn, models, weights = models[at].name, (models[at],), (1.0,)
+                    alone = Statement((models[0].steps,), (1.0,), evaluation.delta)
+                    statement = replace(statement, released=at) if draw.first else alone
+                entry = spending.enter(
+                    plan.spending, evaluation, record, models, request=request, method=method,
+                    certified=statement.figure(), override=override,
+                )  # fmt: skip
             public = Path(scratch, "public")
             files = write_weights(public, models, weights)
-            with registry.opened() as record:
-                _approved(plan_export(evaluation, target, record), acknowledge)
-                document = _certificate(evaluation, statement, record.run_keys(portfolio), files)
-                record.record(request, models, document)
+            document = _certificate(evaluation, statement, plan.spending.keys, files) | {
+                "method": method
+            }
             _write_json(public / "certificate.json", document)
             (public / "README.md").write_text(card.model_card(document), encoding="utf-8")
-            internal = _record(evaluation, plan, validation, target, acknowledge)
-            internal |= {"request": request, "drawn": drawn}
+            internal = _record(evaluation, plan, target, acknowledge) | {
+                "request": request,
+                "drawn": drawn,
+            }
+            internal["ledger"] = {
+                "entry": entry.number,
+                "hash": entry.hash,
+                "override": entry.body["override"],
+            }
             # The record goes first: it is what lets a retry write to this folder again.
             _write_json(out / "internal" / "record.json", internal)
             (out / "public").mkdir(exist_ok=True)
@@ -85,13 +103,23 @@ def export(
         raise InputError(
             f"{out}: cannot write the export ({error.strerror}). Choose another folder."
         ) from None
-    warnings = (*evaluation.warnings, *plan.warnings)
-    return Release(out, statement.figure(), statement.own_figure(), drawn, warnings)
+    warnings = tuple(dict.fromkeys((*evaluation.warnings, *plan.warnings)))
+    return Release(
+        out,
+        statement.figure(),
+        statement.own_figure(),
+        drawn,
+        warnings,
+        entry.number,
+        plan.spending.name,
+    )
 
 
-def _approved(plan: Plan, acknowledge: Collection[str]) -> Plan:
+def _approved(plan: Plan, acknowledge: Collection[str], override: str | None) -> Plan:
     if plan.refusal:
         raise Refused(plan.refusal)
+    if plan.spending and plan.spending.over_budget and not (override or "").strip():
+        raise Refused(f"{plan.spending.over_budget} To go ahead, give a reason with --override.")
     if missing := [notice for notice in plan.required if notice.code not in acknowledge]:
         raise Refused(
             "\n".join(f"{n.message} To accept this, add --acknowledge {n.code}." for n in missing)
@@ -99,7 +127,7 @@ def _approved(plan: Plan, acknowledge: Collection[str]) -> Plan:
     return plan
 
 
-def _statement(evaluation: Evaluation) -> Statement:
+def statement_of(evaluation: Evaluation) -> Statement:
     models, weights = evaluation.merge.chosen(evaluation.portfolio)
     if is_lottery(evaluation):
         return Statement(tuple(model.steps for model in models), weights, evaluation.delta)
@@ -135,11 +163,10 @@ def _check_destination(out: Path, request: str) -> None:
 def _certificate(
     evaluation: Evaluation, statement: Statement, keys: dict[str, str], files: dict[str, str]
 ) -> dict[str, Any]:
-    merged = sum(weight > 0 for weight in evaluation.merge.weights) > 1
     return {
         **certificate.to_json(statement, keys),
-        "method": evaluation.merge.method if merged else "single",
         "unit": evaluation.portfolio.unit or "record",
+        "protects": evaluation.portfolio.protected,
         "sha256": files,
         "software": {name: version(name) for name in ("dpmerge", "dp-accounting")},
     }
@@ -148,14 +175,16 @@ def _certificate(
 def _record(
     evaluation: Evaluation,
     plan: Plan,
-    validation: Validation | None,
     target: float | None,
     acknowledge: Collection[str],
 ) -> dict[str, Any]:
-    portfolio = evaluation.portfolio
+    portfolio, validation = evaluation.portfolio, evaluation.scorer.validation
+    dataset = plan.spending.name if plan.spending else None
     singles, metric = evaluation.scorer.singles(), evaluation.scorer.metric
     accepted = [notice for notice in (*plan.required, *plan.optional) if notice.code in acknowledge]
-    summary = replace(evaluation, warnings=(*evaluation.warnings, *plan.warnings)).to_json()
+    summary = replace(
+        evaluation, warnings=tuple(dict.fromkeys((*evaluation.warnings, *plan.warnings)))
+    ).to_json()
     for model, entry in zip(portfolio.models, summary["models"], strict=True):
         entry[metric.key] = metric.sign * singles[model].value if model in singles else None
         entry["metadata"] = {k: json_epsilon(v) for k, v in model.fields.items() if k != "history"}
@@ -167,9 +196,9 @@ def _record(
     return {
         "format": "dpmerge-record",
         "format_version": RECORD_VERSION,
-        "created": registry.now(),
+        "created": database.now(),
         "target_epsilon": target,
-        "dataset": portfolio.dataset,
+        "dataset": dataset,
         **summary,
         "validation": validation and {
             "file": validation.file.name,
@@ -177,7 +206,7 @@ def _record(
             "public": validation.public,
         },
         "acknowledgements": [vars(notice) for notice in accepted],
-        "command": _command(evaluation, validation, target, accepted),
+        "command": _command(evaluation, validation, target, accepted, dataset),
     }  # fmt: skip
 
 
@@ -186,6 +215,7 @@ def _command(
     validation: Validation | None,
     target: float | None,
     accepted: Sequence[Notice],
+    dataset: str | None,
 ) -> str:
     merge = evaluation.merge
     words = ["dpmerge", "export", str(evaluation.portfolio.source or "."), "--method", merge.method]
@@ -200,6 +230,8 @@ def _command(
             words += [flag, value] if value else []
     for factory in evaluation.portfolio.factories:
         words += ["--model", factory.name]
+    if dataset not in (None, evaluation.portfolio.dataset, UNNAMED):
+        words += ["--dataset", str(dataset)]
     for notice in accepted:
         words += ["--acknowledge", notice.code]
     return shlex.join([*words, "--out", "export"])

@@ -11,6 +11,7 @@ from dpmerge_core.messages import InputError, Notice, listing, show_epsilon, sho
 from dpmerge_core.portfolio.values import Model
 from dpmerge_core.release import registry
 from dpmerge_core.release.registry import Registry
+from dpmerge_core.release.spending import Spending, spending
 
 REPEATED_DRAW = Notice(
     "repeated_draw",
@@ -26,6 +27,7 @@ class Plan:
     # An assumption that the app asks the user to confirm. Elsewhere it is recorded as assumed.
     optional: tuple[Notice, ...] = ()
     warnings: tuple[Notice, ...] = ()
+    spending: Spending | None = None
 
 
 def check_target(target: float | None) -> None:
@@ -48,7 +50,9 @@ def history_warnings(evaluation: Evaluation) -> tuple[Notice, ...]:
         return _history(evaluation, record)[1]
 
 
-def plan_export(evaluation: Evaluation, target: float | None, record: Registry) -> Plan:
+def plan_export(
+    evaluation: Evaluation, target: float | None, record: Registry, dataset: str | None = None
+) -> Plan:
     check_target(target)
     portfolio, certified = evaluation.portfolio, evaluation.certified
     models, weights = evaluation.merge.chosen(portfolio)
@@ -99,7 +103,9 @@ def plan_export(evaluation: Evaluation, target: float | None, record: Registry) 
             "With shuffled batches, the true ε can be several times larger."
         )
         optional.append(Notice("poisson-sampling", message))
-    return Plan(refusal, tuple(required), tuple(optional), warnings)
+    spent = spending(evaluation, record, dataset)
+    required += filter(None, [spent.doubt])
+    return Plan(refusal, tuple(required), tuple(optional), warnings, spent)
 
 
 def _history(evaluation: Evaluation, record: Registry) -> tuple[str | None, tuple[Notice, ...]]:
@@ -128,7 +134,8 @@ def _history(evaluation: Evaluation, record: Registry) -> tuple[str | None, tupl
         return message, (*warnings, Notice("earlier_release", message))
     together = merging.joint_figure([*earlier, *(m for o in outcomes for m in o)], evaluation.delta)
     message = (
-        f"Earlier exports revealed {names}. Each certificate covers one export alone. If more than "
-        f"one is shipped, quote their joint ε, which is at most {show_epsilon(together.epsilon)}."
+        f"Earlier exports revealed {names}. Each certificate covers one export alone. Together "
+        f"with this one they have ε {show_epsilon(together.epsilon)} at most, had that been "
+        "planned in advance. The ledger has the dataset's total."
     )
     return None, (*warnings, Notice("earlier_release", message))

@@ -1,29 +1,17 @@
-"""The installation's record of draws and releases. It outlives every workspace."""
+"""The installation's record of run keys and draws. It outlives every workspace."""
 
 import hashlib
 import json
 import secrets
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import UTC, datetime
 
-from dpmerge_core import storage
-from dpmerge_core.messages import InputError
+from dpmerge_core.ledger import database
+from dpmerge_core.portfolio.certified import KEYED
 from dpmerge_core.portfolio.values import Model, Portfolio
-
-FORMAT_VERSION = 1
-_SCHEMA = (
-    # generation 0 is the model's own run, 1 the run before it, and so on.
-    "CREATE TABLE run_keys (fingerprint TEXT, generation INTEGER, run_key TEXT, "
-    "PRIMARY KEY (fingerprint, generation, run_key))",
-    "CREATE TABLE draws (request TEXT PRIMARY KEY, drawn TEXT NOT NULL, "
-    "first INTEGER NOT NULL, created TEXT NOT NULL)",
-    "CREATE TABLE draw_runs (request TEXT, run_key TEXT, PRIMARY KEY (run_key, request))",
-    "CREATE TABLE releases (request TEXT PRIMARY KEY, fingerprints TEXT NOT NULL, "
-    "certificate TEXT NOT NULL, created TEXT NOT NULL)",
-)
+from dpmerge_core.steps import Run, union
 
 
 @dataclass(frozen=True)
@@ -48,58 +36,70 @@ def request_id(method: str, models: Sequence[Model], weights: Sequence[float]) -
 
 @contextmanager
 def opened() -> Iterator["Registry"]:
-    """One transaction, which other processes wait for."""
-    path = storage.home() / "releases.sqlite"
-    try:
-        with closing(sqlite3.connect(path, timeout=120, isolation_level=None)) as db:
-            db.execute("BEGIN IMMEDIATE")
-            version = db.execute("PRAGMA user_version").fetchone()[0]
-            if version > FORMAT_VERSION:
-                raise InputError(f"{path}: a newer dpmerge wrote this. Upgrade dpmerge.")
-            if version == 0:
-                for statement in (*_SCHEMA, f"PRAGMA user_version = {FORMAT_VERSION}"):
-                    db.execute(statement)
-            yield Registry(db)
-            db.execute("COMMIT")
-    except sqlite3.Error as error:
-        raise InputError(
-            f"{path}: the record of draws cannot be used ({error}). Restore it from a backup: "
-            "without it, a second draw would pass for a first."
-        ) from None
+    with database.transaction() as db:
+        yield Registry(db)
 
 
 class Registry:
     def __init__(self, db: sqlite3.Connection) -> None:
-        self._db = db
+        self.db = db
+        self._keys: dict[Portfolio, dict[str, str]] = {}
 
-    def _known_keys(self, portfolio: Portfolio) -> dict[str, set[str]]:
-        """For each of the portfolio's runs, the stored keys that some fingerprint ties it to."""
-        known: dict[str, set[str]] = {}
+    def _known_keys(self, portfolio: Portfolio) -> dict[str, dict[str, int]]:
+        """For each run, the stored keys that a fingerprint ties it to, and for how many steps."""
+        known: dict[str, dict[str, int]] = {}
         for fingerprint, generation, run in _anchors(portfolio):
-            rows = self._db.execute(
-                "SELECT run_key FROM run_keys WHERE fingerprint = ? AND generation = ?",
+            keys = known.setdefault(run.key, {})
+            rows = self.db.execute(
+                "SELECT run_key, steps FROM run_keys WHERE fingerprint = ? AND generation = ?",
                 (fingerprint, generation),
-            )
-            known.setdefault(run, set()).update(key for (key,) in rows)
+            ).fetchall()
+            for key, steps in (
+                [(run.key.removeprefix(KEYED), run.length)] if run.key.startswith(KEYED) else rows
+            ):
+                keys[key] = max(keys.get(key, 0), min(steps, run.length))
         return known
 
     def run_keys(self, portfolio: Portfolio) -> dict[str, str]:
         """A lasting random key for each run that has, or leads to, a checkpoint."""
-        keys: dict[str, str] = {}
-        for run, known in self._known_keys(portfolio).items():
-            # Runs that are separate here stay separate, whatever an earlier table said.
-            keys[run] = min(known - set(keys.values()), default=None) or secrets.token_hex(16)
-        self._db.executemany(
-            "INSERT OR IGNORE INTO run_keys VALUES (?, ?, ?)",
+        if portfolio not in self._keys:
+            lengths = {
+                run.key: run.length
+                for run in union(m.steps for m in portfolio.models if m.checkpoint)
+            }
+            known = self._known_keys(portfolio)
+            keys = {run: run.removeprefix(KEYED) for run in known if run.startswith(KEYED)}
+            for run, ties in known.items():
+                # Runs that are separate here stay separate, whatever an earlier table said.
+                free = [
+                    k
+                    for k in ties
+                    if k not in keys.values() and self._continues(k, ties[k], lengths[run])
+                ]
+                best = max(sorted(free), key=ties.__getitem__, default=None)
+                keys.setdefault(run, best or secrets.token_hex(16))
+            self._keys[portfolio] = keys
+        return self._keys[portfolio]
+
+    def _continues(self, key: str, tied: int, length: int) -> bool:
+        """If the run went on elsewhere, steps past the last checkpoint known here are a branch."""
+        (longest,) = self.db.execute(
+            "SELECT max(steps) FROM run_keys WHERE run_key = ?", (key,)
+        ).fetchone()
+        return tied >= min(length, longest)
+
+    def keep_keys(self, portfolio: Portfolio) -> None:
+        keys = self.run_keys(portfolio)
+        self.db.executemany(
+            "INSERT OR IGNORE INTO run_keys VALUES (?, ?, ?, ?)",
             [
-                (fingerprint, generation, keys[run])
-                for fingerprint, generation, run in _anchors(portfolio)
+                (digest, generation, keys[run.key], run.length)
+                for digest, generation, run in _anchors(portfolio)
             ],
         )
-        return keys
 
     def stored_draw(self, request: str) -> Draw | None:
-        row = self._db.execute(
+        row = self.db.execute(
             "SELECT drawn, first FROM draws WHERE request = ?", (request,)
         ).fetchone()
         return Draw(row[0], bool(row[1])) if row else None
@@ -111,7 +111,7 @@ class Registry:
     def drawn_among(self, portfolio: Portfolio, models: Sequence[Model]) -> bool:
         """Whether an earlier draw involved any of these models' steps."""
         return any(
-            self._db.execute("SELECT 1 FROM draw_runs WHERE run_key = ?", (key,)).fetchone()
+            self.db.execute("SELECT 1 FROM draw_runs WHERE run_key = ?", (key,)).fetchone()
             for key in self._keys_of(portfolio, models)
         )
 
@@ -119,13 +119,14 @@ class Registry:
         request = request_id("rs", models, chances)
         if stored := self.stored_draw(request):
             return stored
-        self.run_keys(portfolio)
+        self.keep_keys(portfolio)
         drawn = secrets.SystemRandom().choices(models, chances)[0]
         draw = Draw(fingerprint_of(drawn), not self.drawn_among(portfolio, models))
-        self._db.execute(
-            "INSERT INTO draws VALUES (?, ?, ?, ?)", (request, draw.fingerprint, draw.first, now())
+        self.db.execute(
+            "INSERT INTO draws VALUES (?, ?, ?, ?)",
+            (request, draw.fingerprint, draw.first, database.now()),
         )
-        self._db.executemany(
+        self.db.executemany(
             "INSERT INTO draw_runs VALUES (?, ?)",
             [(request, key) for key in self._keys_of(portfolio, models)],
         )
@@ -133,25 +134,18 @@ class Registry:
 
     def released(self, portfolio: Portfolio, other_than: str) -> list[Model]:
         """The portfolio's models that other exports have revealed."""
-        rows = self._db.execute(
-            "SELECT fingerprints FROM releases WHERE request != ?", (other_than,)
-        )
-        seen = {fingerprint for (listed,) in rows for fingerprint in json.loads(listed)}
-        return [m for m in portfolio.models if m.checkpoint and m.checkpoint.fingerprint in seen]
+        query = "SELECT 1 FROM releases WHERE fingerprint = ? AND request != ?"
+        loaded = (model for model in portfolio.models if model.checkpoint)
+        return [
+            m for m in loaded if self.db.execute(query, (fingerprint_of(m), other_than)).fetchone()
+        ]
 
-    def record(self, request: str, revealed: Sequence[Model], certificate: object) -> None:
-        fingerprints = json.dumps([fingerprint_of(model) for model in revealed])
-        self._db.execute(
-            "INSERT OR IGNORE INTO releases VALUES (?, ?, ?, ?)",
-            (request, fingerprints, json.dumps(certificate), now()),
-        )
+    def record(self, request: str, revealed: Sequence[Model]) -> None:
+        rows = [(fingerprint_of(model), request) for model in revealed]
+        self.db.executemany("INSERT OR IGNORE INTO releases VALUES (?, ?)", rows)
 
 
-def _anchors(portfolio: Portfolio) -> Iterator[tuple[str, int, str]]:
+def _anchors(portfolio: Portfolio) -> Iterator[tuple[str, int, Run]]:
     for model in portfolio.models:
         for generation, run in enumerate(reversed(model.steps) if model.checkpoint else ()):
-            yield fingerprint_of(model), generation, run.key
-
-
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
+            yield fingerprint_of(model), generation, run

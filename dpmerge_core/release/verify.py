@@ -11,7 +11,7 @@ from typing import Any
 from dpmerge_core import storage
 from dpmerge_core.accounting.figures import Figure
 from dpmerge_core.messages import InputError, listing
-from dpmerge_core.portfolio import limits, text
+from dpmerge_core.portfolio import certified, limits, text
 from dpmerge_core.release import card, certificate
 from dpmerge_core.release.weights import ADAPTER_FILES, WEIGHT_FILES
 
@@ -72,9 +72,9 @@ def _read(file: Path) -> Mapping[str, Any]:
         document = json.loads(text.decode(file.read_bytes(), file))
     except (ValueError, RecursionError):
         document = None
-    if not isinstance(document, dict) or document.get("format") != certificate.FORMAT:
+    if not isinstance(document, dict) or document.get("format") != certified.FORMAT:
         raise InputError(f"{file}: this is not a whole dpmerge certificate. Get it again.")
-    if document.get("format_version") != certificate.FORMAT_VERSION:
+    if document.get("format_version") != certified.FORMAT_VERSION:
         raise InputError(
             f"{file}: its format_version is not one that this dpmerge reads. Upgrade dpmerge."
         )

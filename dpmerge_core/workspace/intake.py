@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from dpmerge_core import progress, storage
 from dpmerge_core.messages import InputError, listing, quoted
-from dpmerge_core.portfolio import archive, build, companions, limits, sources, tables
+from dpmerge_core.portfolio import archive, build, certified, companions, limits, sources, tables
 from dpmerge_core.portfolio.columns import Row
 from dpmerge_core.portfolio.sources import folded
 from dpmerge_core.portfolio.validation import TABLES, load_validation
@@ -105,7 +105,16 @@ def import_portfolio(workspace: Workspace, path: Path) -> None:
             target = _free(workspace.files / (file.name if known else f"{file.name}.pt"))
             shutil.copyfile(file, target)
             _copy_companions(file, target)
+            for beside in filter(certified.is_certificate, file.parent.glob("*.json")):
+                shutil.copyfile(beside, _free(workspace.files / "certificate.json", same_as=beside))
             row = replace(row, cells={"name": name, **row.cells, "file": target.name})
+        for key in ("parent", "certificate"):
+            places = build.certificate_places(row.cells[key]) if key in row.cells else []
+            found = (sources.locate(base, place, path) for place in places)
+            if file := next((f for f in found if f and certified.is_certificate(f)), None):
+                target = _free(workspace.files / "certificate.json", same_as=file)
+                shutil.copyfile(file, target)
+                row = replace(row, cells={**row.cells, key: target.name})
         copied.append(row)
     workspace.state.source = OWN
     workspace.set_rows(copied)
@@ -141,6 +150,7 @@ class _Intake:
         self.workspace, self.stage, self.loose = workspace, stage, loose
         self.contents = sources.survey(stage)
         self.report = Report()
+        self.certificates: list[Path] = []
         self.stored: dict[str, str] = {}  # a staged path, folded, to the name it is stored under
 
     def run(self) -> Report:
@@ -157,6 +167,15 @@ class _Intake:
         self._refuse_namesakes(incoming, sidecars)
         for path in progress.track(contents.checkpoints, "Checking the checkpoints…"):
             self._store_checkpoint(path, sidecars)
+        for path in self.certificates:
+            target = _free(self.workspace.files / path.relative_to(self.stage), same_as=path)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, target)
+            self.report.added.append(path.name)
+            stored = target.relative_to(self.workspace.files).as_posix()
+            self.report.notes.append(
+                f"For a model fine-tuned from that export, set parent to {stored}."
+            )
         for sidecar in sidecars:
             self._store_late_sidecar(sidecar)
         if table:
@@ -191,7 +210,10 @@ class _Intake:
         for path in self.contents.others:
             suffix = path.suffix.lower()
             paired = folded(str(path.with_suffix(""))) in {folded(str(stem)) for stem in stems}
-            if path in configs:
+            if certified.is_certificate(path):
+                certified.read_export(path)
+                self.certificates.append(path)
+            elif path in configs:
                 tables.read_json(path)
             elif suffix == ".json" and (paired or path in self.loose):
                 tables.read_sidecar(path)

@@ -26,6 +26,7 @@ def pack(workspace: Workspace, out: Path) -> None:
         f for c in files for f in (companions.sidecar_of(c), companions.adapter_config_path(c))
     )
     files += [file for file in beside if file and file.is_file()]
+    files += [workspace.files / name for name in workspace.certificates()]
     if state.validation_file:
         files.append(workspace.validation_folder / state.validation_file)
     with zipfile.ZipFile(out, "w", strict_timestamps=False) as zipped:

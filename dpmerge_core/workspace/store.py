@@ -13,11 +13,13 @@ import pydantic
 from pydantic import Field
 
 from dpmerge_core import demo, storage
+from dpmerge_core.audit.hidden_state import Audit
 from dpmerge_core.messages import InputError, Notice
-from dpmerge_core.portfolio import archive, build, limits, sources, tables
+from dpmerge_core.portfolio import archive, build, certified, limits, sources, tables
 from dpmerge_core.portfolio.build import Draft
 from dpmerge_core.portfolio.columns import COLUMNS, Row
 from dpmerge_core.portfolio.validation import METRIC_KEYS
+from dpmerge_core.report.assessment import Assessment
 
 FORMAT = "dpmerge-workspace"
 FORMAT_VERSION = 1
@@ -75,10 +77,24 @@ class State:
     # These are by source.
     settings: dict[str, Settings] = field(default_factory=dict)
     scorings: dict[str, Scoring] = field(default_factory=dict)
+    assessments: dict[str, Assessment] = field(default_factory=dict)
+    audits: dict[str, Audit] = field(default_factory=dict)
+    presenting: bool = False
+    dataset: str | None = None  # in the ledger, where the user chose another than the table's
 
     @property
     def scoring(self) -> Scoring:
-        return self.scorings.setdefault(self.source, Scoring())
+        group = demo.DEMOS[self.source].group if self.source in demo.DEMOS else None
+        return self.scorings.setdefault(self.source, Scoring(group=group))
+
+    @property
+    def assessment(self) -> Assessment:
+        return self.assessments.setdefault(self.source, Assessment())
+
+    @property
+    def ledger_name(self) -> str | None:
+        """A demo always keeps its own."""
+        return self.dataset if self.source == OWN else None
 
 
 _STATE = pydantic.TypeAdapter(State)
@@ -163,6 +179,10 @@ class Workspace:
         found = (p for p in self.files.rglob("*") if p.suffix.lower() in sources.CHECKPOINTS)
         return sorted(path.relative_to(self.files).as_posix() for path in found if path.is_file())
 
+    def certificates(self) -> list[str]:
+        found = filter(certified.is_certificate, self.files.rglob("*.json"))
+        return sorted(path.relative_to(self.files).as_posix() for path in found)
+
     def namesakes(self, file: str) -> list[str]:
         """The models' files that were uploaded under this name: 'a.pt', 'a (2).pt', …"""
 
@@ -177,7 +197,10 @@ class Workspace:
 
     def draft(self) -> Draft:
         # Cells are looked up in this list, so they can name no file outside the workspace.
-        known = {sources.folded(name): self.files / name for name in self.checkpoints()}
+        known = {
+            sources.folded(name): self.files / name
+            for name in (*self.checkpoints(), *self.certificates())
+        }
         rows = self.state.rows
         draft = build.build(rows, lambda name: known.get(sources.folded(name)), self.state.notices)
         notices = list(draft.portfolio.notices)

@@ -34,10 +34,10 @@ def _component() -> Any:
 
 
 def mount(part: str, data: dict[str, Any], **events: Callable[[Any], object]) -> None:
-    """`events` are called with what the part sends, before the rerun."""
+    """`events` are called with what the part sends, or None if the page has changed since."""
     key = f"live-{part}"
     callbacks = {
-        f"on_{name}_change": lambda name=name: events[name](st.session_state[key][name])
+        f"on_{name}_change": lambda name=name: events[name](st.session_state.get(key, {}).get(name))
         for name in events
     }
     _component()(key=key, data={"part": part, **data}, **callbacks)

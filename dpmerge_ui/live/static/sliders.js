@@ -103,7 +103,22 @@ function received(root, reply, commit) {
   if (commit) {
     store.committed = reply.stamp;
     clearTimeout(root.timer);
-    root.timer = setTimeout(store.refresh, 200);
+    root.timer = setTimeout(refreshWhenQuiet, 200, root);
+  }
+}
+
+// A rerun would interrupt what a click elsewhere has just started, such as a page switch.
+let clicked = 0;
+addEventListener("pointerdown", ({ target }) => {
+  if (target.closest("a, button") && !target.closest(".dp")) clicked = Date.now();
+});
+
+function refreshWhenQuiet(root) {
+  const running = document.querySelector('[data-test-script-state="running"]');
+  if (Date.now() - clicked < 700 || (running && Date.now() - clicked < 5000)) {
+    root.timer = setTimeout(refreshWhenQuiet, 200, root);
+  } else if (root.isConnected) {
+    store.refresh();
   }
 }
 

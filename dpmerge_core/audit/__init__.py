@@ -1,0 +1,1 @@
+"""Attacks that are really run. They give lower bounds, to set beside the upper ones."""

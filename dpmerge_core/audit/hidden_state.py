@@ -1,0 +1,204 @@
+"""An audit whose adversary sees only the released model (Cebere, Bellet and Papernot, 2024)."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dpmerge_core import progress
+from dpmerge_core.accounting.profiles import Floats
+from dpmerge_core.audit import bounds
+from dpmerge_core.audit.simulation import ADVERSARIES, Simulation
+from dpmerge_core.evaluation import Evaluation
+from dpmerge_core.messages import InputError, show_epsilon
+
+RUNS = 400_000
+MOST_RUNS = 10_000_000
+_BLOCK = 100_000
+SCOPE = (
+    "This tests the mechanism that the metadata describes, as plain SGD in a simulation. It "
+    "does not "
+    "test your training code, or whether the metadata is true."
+)
+
+
+@dataclass(frozen=True)
+class Audit:
+    """Plain values, so that a workspace can keep them."""
+
+    about: str  # see `subject`
+    adversary: str
+    every: int
+    noise_scale: float
+    runs: int
+    seed: int
+    epsilon: float
+    gaussian_epsilon: float  # holds only if the trade-off curve is a Gaussian one
+    hits: int
+    false_alarms: int
+    # The scores' histograms, and the measured trade-off curve.
+    edges: list[float]
+    absent: list[float]
+    present: list[float]
+    curve_alarms: list[float]
+    curve_hits: list[float]
+
+    def exceeds(self, evaluation: Evaluation) -> bool:
+        return (
+            evaluation.certified.epsilon is not None and self.epsilon > evaluation.certified.epsilon
+        )
+
+    def verdict(self, evaluation: Evaluation) -> str:
+        found = f"With {bounds.CONFIDENCE:.0%} confidence, ε is at least {self.epsilon:g}"
+        certified, stepwise = (
+            show_epsilon(evaluation.certified.epsilon),
+            evaluation.stepwise.epsilon,
+        )
+        if self.exceeds(evaluation):
+            cause = f"the planted fault ({self.noise_scale:g} times the noise) is caught"
+            cause = (
+                cause
+                if self.noise_scale < 1
+                else "do not sign it. Chance does that at most once in twenty audits, so try "
+                "another seed"
+            )
+            return f"{found}, which is above the certified {certified}: {cause}."
+        if evaluation.certified.epsilon is None:
+            return (
+                f"{found}. There is no certified figure to test, and the simulation's noise is "
+                "independent."
+            )
+        if stepwise is not None and self.epsilon > stepwise:
+            return (
+                f"{found}. That is above the step-wise estimate of {show_epsilon(stepwise)}, which "
+                f"is therefore too low for this loss, and within the certified {certified}."
+            )
+        return (
+            f"{found}. The attack found nothing against the certified {certified}, which does not "
+            "prove it."
+        )
+
+    @property
+    def method(self) -> str:
+        adversary = ADVERSARIES.get(self.adversary, self.adversary).replace(
+            "k-th", f"k-th (k = {self.every})"
+        )
+        fault = f" A fault was planted: {self.noise_scale:g} times the declared noise." * (
+            self.noise_scale != 1
+        )
+        return (
+            f"Adversary: {adversary}. {self.runs:,} runs with the canary and as many without, seed "
+            f"{self.seed}; the "
+            f"threshold was chosen on as many others.{fault}"
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        keys = (
+            "epsilon",
+            "gaussian_epsilon",
+            "adversary",
+            "every",
+            "noise_scale",
+            "runs",
+            "seed",
+            "hits",
+            "false_alarms",
+        )
+        return {key: getattr(self, key) for key in keys} | {"confidence": bounds.CONFIDENCE}
+
+
+def subject(evaluation: Evaluation) -> str:
+    """Changes with whatever an audit's result depends on."""
+    models, weights = evaluation.merge.chosen(evaluation.portfolio)
+    trained = [
+        (
+            [replace(run, noise_sources=frozenset()) for run in m.steps],
+            [m.fields.get(k) for k in ("learning_rate", "max_grad_norm")],
+        )
+        for m in models
+    ]
+    return hashlib.sha256(
+        repr((evaluation.merge.method, weights, trained, evaluation.delta)).encode()
+    ).hexdigest()
+
+
+def audit(
+    evaluation: Evaluation,
+    *,
+    adversary: str = "every-step",
+    every: int = 2,
+    runs: int = RUNS,
+    seed: int = 0,
+    noise_scale: float = 1.0,
+) -> Audit:
+    """`noise_scale` below 1 plants a fault: the runs add that share of their declared noise."""
+    if adversary not in ADVERSARIES:
+        raise InputError(f"adversary must be one of: {', '.join(ADVERSARIES)}.")
+    if not (
+        1000 <= runs <= MOST_RUNS and 1 <= every <= 10**9 and seed >= 0 and 0 <= noise_scale <= 1
+    ):
+        raise InputError(
+            f"An audit takes 1,000 to {MOST_RUNS:,} runs, a k of 1 or more, a seed of 0 or more, "
+            "and a noise scale from 0 to 1."
+        )
+    every = every if adversary == "every-k" else 1
+    simulation, delta = (
+        Simulation(evaluation.portfolio, evaluation.merge, adversary, every, noise_scale),
+        evaluation.delta,
+    )
+    simulation.fit_threshold(runs, delta)
+    rng, blocks = np.random.default_rng(seed), np.diff([*range(0, runs, _BLOCK), runs]).tolist()
+    jobs = [(side, size) for side in range(4) for size in blocks]
+    drawn: list[list[Floats]] = [[], [], [], []]
+    for side, size in progress.track(jobs, "Simulating the runs…"):
+        drawn[side].append(simulation.scores(bool(side % 2), size, rng))
+    trial_absent, trial_present, absent, present = (
+        np.sort(np.concatenate(parts)) for parts in drawn
+    )
+
+    # 'The canary is absent' is a test too, with the scores turned round.
+    trials = [(trial_present, trial_absent), (-trial_absent[::-1], -trial_present[::-1])]
+    finals = [(present, absent), (-absent[::-1], -present[::-1])]
+    chosen = [
+        _best_threshold(*pair, lambda h, f: bounds.epsilon(h, f, runs, delta, 1e-3))
+        for pair in trials
+    ]
+    side = int(chosen[1][0] > chosen[0][0])
+    hits, alarms = (
+        int(bounds.above(scores, np.array([chosen[side][1]]))[0]) for scores in finals[side]
+    )
+    cut = np.array([_best_threshold(*trials[0], lambda h, f: bounds.mu(h, f, runs, 1e-3))[1]])
+    least_mu = float(bounds.mu(bounds.above(present, cut), bounds.above(absent, cut), runs)[0])
+
+    edges = np.histogram_bin_edges(
+        np.append(
+            absent[runs // 5000 : -runs // 5000 : 50], present[runs // 5000 : -runs // 5000 : 50]
+        ),
+        80,
+    )
+    cuts = np.unique(absent[-np.geomspace(200, runs, 30).astype(int)])
+    return Audit(
+        subject(evaluation),
+        adversary,
+        every,
+        noise_scale,
+        runs,
+        seed,
+        bounds.round_down(float(bounds.epsilon(hits, alarms, runs, delta))),
+        bounds.round_down(bounds.gaussian_epsilon(least_mu, delta)),
+        hits,
+        alarms,
+        edges.tolist(),
+        (np.histogram(absent, edges)[0] / runs).tolist(),
+        (np.histogram(present, edges)[0] / runs).tolist(),
+        (bounds.above(absent, cuts) / runs).tolist(),
+        (bounds.above(present, cuts) / runs).tolist(),
+    )
+
+
+def _best_threshold(positive: Floats, negative: Floats, merit: Any) -> tuple[float, float]:
+    """`merit` uses a stricter confidence than the result, so that a lucky tail is not chosen."""
+    thresholds = negative[-np.unique(np.geomspace(1, len(negative), 400).astype(int))]
+    merits = merit(bounds.above(positive, thresholds), bounds.above(negative, thresholds))
+    return float(merits.max()), float(thresholds[merits.argmax()])

@@ -1,0 +1,177 @@
+"""The entries that people make: budgets, outside releases, corrections, and training runs."""
+
+import math
+import secrets
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+from dpmerge_core.accounting import rdp
+from dpmerge_core.accounting.cost import cost_of
+from dpmerge_core.ledger import books, database
+from dpmerge_core.ledger.books import Books, Dataset, name_key
+from dpmerge_core.ledger.budget import Budget, best_order
+from dpmerge_core.ledger.charges import Charge, stored_run
+from dpmerge_core.ledger.database import Entry
+from dpmerge_core.messages import InputError, listing, quoted
+from dpmerge_core.portfolio import text
+from dpmerge_core.portfolio.units import same_unit
+from dpmerge_core.steps import Run
+
+
+def clean(words: str, what: str, most: int = 200) -> str:
+    if not name_key(words := text.one_line(words)) or len(words) > most:
+        raise InputError(f"{what} must be text of 1 to {most:,} characters.")
+    return words
+
+
+def known(found: Books, name: str) -> Dataset:
+    if (dataset := found.find(name)) is None:
+        offered = (
+            f"It has {listing(map(quoted, found.names), 12)}." if found.names else "It is empty."
+        )
+        raise InputError(
+            f"The ledger has no dataset {quoted(name)}. {offered} Correct the name, or run "
+            "`dpmerge ledger register`."
+        )
+    return dataset
+
+
+def parts_of(dataset: Dataset | None, given: Sequence[str]) -> list[str]:
+    """As they were registered, so that a typo opens no fresh part."""
+    registered = (
+        {name_key(p): p for p in dataset.budget.parts} if dataset and dataset.budget else {}
+    )
+    if registered and (unknown := [part for part in given if name_key(part) not in registered]):
+        raise InputError(
+            f"The budget has no part {quoted(unknown[0])}. It has "
+            f"{listing(map(quoted, registered.values()), 12)}. "
+            "Correct the name, or add it with `dpmerge ledger add-part`."
+        )
+    return [registered.get(name_key(part), part) for part in given]
+
+
+def register(
+    dataset: str,
+    *,
+    epsilon: float,
+    delta: float = 1e-5,
+    unit: str = "record",
+    parts: Sequence[str] = (),
+    earlier: Sequence[tuple[float, float]] = (),
+    typical: Run | None = None,
+    reason: str | None = None,
+) -> Entry:
+    """`earlier` are releases known only by an (ε, δ). Changing a budget needs a `reason`."""
+    dataset, unit = clean(dataset, "The dataset's name"), clean(unit, "The unit")
+    if not (0 < epsilon < 1e6 and 1e-100 <= delta < 1):
+        raise InputError(
+            "A budget needs an epsilon above 0 and a delta between 0 and 1, such as 3 and 1e-5."
+        )
+    if not all(0 <= e < math.inf and 0 <= d < 1 for e, d in earlier):
+        raise InputError(
+            "An earlier release needs an epsilon of 0 or more, and a delta from 0 to below 1."
+        )
+    before = math.fsum(e for e, _ in earlier), math.fsum(d for _, d in earlier)
+    curve = rdp.curve(cost_of((typical,))) if typical else None
+    order = best_order(epsilon - before[0], delta - before[1], curve)
+    budget = Budget(epsilon, delta, unit, order, _distinct(parts, ()), *before)
+    with database.transaction() as db:
+        found = books.read(db).find(dataset)
+        if found and (odd := [other for other in found.units if not same_unit(other, unit)]):
+            raise InputError(
+                f"{quoted(found.name)} has releases whose ε is for one {odd[0]}, which a budget "
+                f"for one {unit} cannot count. "
+                "Use that unit."
+            )
+        if found and (old := found.budget):
+            # An order chosen after seeing the spending would void the filter.
+            budget = replace(
+                budget,
+                order=old.order if found.charges else order,
+                parts=(*old.parts, *_distinct(parts, old.parts)),
+                earlier_epsilon=before[0] or old.earlier_epsilon,
+                earlier_delta=before[1] or old.earlier_delta,
+            )
+            if budget == old and not reason:
+                return next(
+                    entry for entry in reversed(found.entries) if entry.body["kind"] == "budget"
+                )
+            if not reason:
+                raise InputError(
+                    f"{quoted(found.name)} has a budget of ε {old.epsilon:g} already. To change "
+                    "it, give a reason."
+                )
+        body = {"budget": asdict(budget), "reason": reason and clean(reason, "The reason", 2000)}
+        return database.append(db, {"kind": "budget", "dataset": dataset, **body})
+
+
+def _distinct(parts: Sequence[str], old: Sequence[str]) -> tuple[str, ...]:
+    new = {name_key(part): clean(part, "A part's name") for part in parts}
+    return tuple(part for key, part in new.items() if key not in map(name_key, old))
+
+
+def add_parts(dataset: str, parts: Sequence[str]) -> Entry:
+    with database.transaction() as db:
+        found = known(books.read(db), dataset)
+        if not found.budget or not (new := _distinct(parts, found.budget.parts)):
+            raise InputError(
+                f"{quoted(found.name)} needs a budget first, and each new part a name of its own."
+            )
+        return database.append(db, {"kind": "parts", "dataset": found.name, "parts": new})
+
+
+def add_outside(dataset: str, run: Run, *, note: str, parts: Sequence[str] = ()) -> Entry:
+    """A release that has happened is recorded even where it passes the budget."""
+    run = replace(run, key=secrets.token_hex(16))
+    with database.transaction() as db:
+        found = known(books.read(db), dataset)
+        charge = Charge(((run,),), (1.0,), {run.key: parts_of(found, parts)})
+        unit = found.budget.unit if found.budget else min(found.units, default="record")
+        body = {
+            "note": clean(note, "What was released", 2000),
+            "unit": unit,
+            "revealed": [stored_run(run)],
+        }
+        return database.append(
+            db, {"kind": "outside", "dataset": found.name, **body, "charge": charge.to_json()}
+        )
+
+
+def correct(number: int, *, reason: str, void: bool = False) -> Entry:
+    """Adds a note to an entry, or withdraws one that was typed in wrongly."""
+    with database.transaction() as db:
+        everything = (entry for one in books.read(db).datasets.values() for entry in one.entries)
+        if (entry := next((e for e in everything if e.number == number), None)) is None:
+            raise InputError(f"The ledger has no entry {number}. `dpmerge ledger show` lists them.")
+        if void and entry.body["kind"] not in ("outside", "training"):
+            raise InputError(
+                f"Entry {number} cannot be withdrawn: an export has happened, and a budget is "
+                "changed by "
+                "registering it again. Add a note to it instead."
+            )
+        body = {"corrects": number, "void": void, "reason": clean(reason, "The reason", 2000)}
+        return database.append(db, {"kind": "correction", "dataset": entry.body["dataset"], **body})
+
+
+def log_training(dataset: str, run: Run, fingerprint: str) -> Entry:
+    """Training spends nothing until a model is released."""
+    with database.transaction() as db:
+        found = known(books.read(db), dataset)
+        body = {"run": stored_run(run), "fingerprint": fingerprint}
+        return database.append(db, {"kind": "training", "dataset": found.name, **body})
+
+
+def verify(head: str | None = None) -> list[Entry]:
+    """Reads the whole chain afresh. `head` is an entry's hash that was kept elsewhere."""
+    with database.transaction() as db:
+        found = database.entries(db)
+        exported = {request for (request,) in db.execute("SELECT request FROM releases")}
+    if exported - {entry.body.get("request") for entry in found}:
+        raise database.Broken(
+            f"{database.path()}: the ledger does not verify: an export has no entry."
+        )
+    if head and not any(len(head) >= 8 and entry.hash.startswith(head.lower()) for entry in found):
+        raise database.Broken(
+            f"{database.path()}: the ledger does not verify: no entry has the hash {quoted(head)}."
+        )
+    return found

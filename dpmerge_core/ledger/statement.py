@@ -1,0 +1,149 @@
+"""A dataset's standing and its log, in words, as JSON and as CSV."""
+
+from dataclasses import asdict
+from typing import Any
+
+from dpmerge_core import spreadsheet
+from dpmerge_core.accounting.figures import DEFAULT_DELTA, json_epsilon
+from dpmerge_core.ledger.books import Dataset
+from dpmerge_core.ledger.budget import Account
+from dpmerge_core.ledger.charges import ALL_PARTS
+from dpmerge_core.ledger.database import FORMAT_VERSION, Entry
+from dpmerge_core.messages import listing, show_epsilon, show_spent
+from dpmerge_core.portfolio.certified import run_from_json
+from dpmerge_core.portfolio.training import describe_run
+
+COLUMNS = ("entry", "time", "kind", "what", "cap used", "hash")
+_METHODS = {"lc": "An average", "rs": "A random pick", "single": "One model"}
+
+
+def state_of(account: Account) -> str:
+    return "over budget" if account.over else "closed" if account.closed else "within budget"
+
+
+def standing(dataset: Dataset) -> list[str]:
+    budget, count = dataset.budget, len(dataset.charges)
+    delta = budget.delta if budget else DEFAULT_DELTA
+    lines = [f"{count:,} release{'s are' if count != 1 else ' is'} recorded."]
+    if budget is None:
+        lines.append(
+            "No budget is registered, so nothing is refused, and there is no guarantee for "
+            "the total."
+        )
+    else:
+        lines.append(f"The budget is ε {budget.epsilon:g} at δ = {delta:g}, for one {budget.unit}.")
+    for part, account in dataset.accounts.items():
+        about = f"Part {part}: " if part else ""
+        if account.over:
+            why = " A release that is known only by an (ε, δ) cannot be charged." * (
+                account.spent == float("inf")
+            )
+            lines.append(f"{about}It is over budget, so the budget is no longer guaranteed.{why}")
+        elif account.closed:
+            lines.append(
+                f"{about}The budget holds. Its first release used all of it, so no new steps fit."
+            )
+        else:
+            lines.append(
+                f"{about}The budget holds, with {show_spent(account.share())} of its cap used."
+            )
+    if count:
+        total = max(
+            dataset.planned_total(delta, part).epsilon or 0.0
+            for part in dataset.accounts or [ALL_PARTS]
+        )
+        if dataset.planned_total(delta).epsilon is not None:
+            lines.append(
+                "Had they been planned in advance, all these releases together would have ε "
+                f"{show_epsilon(total)} "
+                f"at δ = {delta:g}. That is for information, and is no guarantee."
+            )
+    if len(dataset.units) > 1:
+        lines.append(
+            f"They protect different units ({listing(sorted(dataset.units))}), so a total "
+            "means little."
+        )
+    if idle := dataset.unreleased():
+        lines.append(
+            "Trained but never released, and so not charged: "
+            f"{listing(map(describe_run, idle), 4)}."
+        )
+    return lines
+
+
+def _what(entry: Entry) -> str:
+    body = entry.body
+    if body["kind"] == "budget":
+        budget = body["budget"]
+        words = (
+            f"ε {budget['epsilon']:g} at δ = {budget['delta']:g} for one {budget['unit']}, order "
+            f"{budget['order']:g}"
+        )
+    elif body["kind"] == "export":
+        free = "" if any(body["charge"]["outcomes"]) else ", with no new steps"
+        words = (
+            f"{_METHODS[body['method']]}, certified ε {show_epsilon(body['certified'])} at δ = "
+            f"{body['delta']:g}{free}"
+        )
+        words += f". Over budget: {body['override']}" if body["override"] else ""
+    elif body["kind"] == "outside":
+        words = f"{body['note']} ({describe_run(run_from_json(body['revealed'][0]))})"
+    elif body["kind"] == "training":
+        words = describe_run(run_from_json(body["run"]))
+    elif body["kind"] == "parts":
+        words = f"New: {listing(body['parts'], 100)}"
+    else:
+        words = f"{'Withdraws' if body['void'] else 'A note on'} entry {body['corrects']}"
+    return f"{words}. Reason: {body['reason']}" if body.get("reason") else words
+
+
+def log(dataset: Dataset) -> list[tuple[int, str, str, str, str, str]]:
+    """Under COLUMNS."""
+    return [
+        (
+            entry.number,
+            entry.body["time"],
+            entry.body["kind"] + " (withdrawn)" * (entry.number in dataset.voided),
+            _what(entry),
+            show_spent(dataset.shares[entry.number]) if entry.number in dataset.shares else "",
+            entry.hash,
+        )
+        for entry in dataset.entries
+    ]
+
+
+def as_csv(datasets: list[Dataset]) -> bytes:
+    rows = [(dataset.name, *row) for dataset in datasets for row in log(dataset)]
+    return spreadsheet.to_csv([("dataset", *COLUMNS), *sorted(rows, key=lambda row: row[1])])
+
+
+def as_json(datasets: list[Dataset]) -> dict[str, Any]:
+    return {
+        "format": "dpmerge-ledger",
+        "format_version": FORMAT_VERSION,
+        "datasets": list(map(_dataset_json, datasets)),
+    }
+
+
+def _dataset_json(dataset: Dataset) -> dict[str, Any]:
+    delta = dataset.budget.delta if dataset.budget else DEFAULT_DELTA
+    return {
+        "name": dataset.name,
+        "budget": dataset.budget and asdict(dataset.budget),
+        "parts": [
+            {
+                "name": part or None,
+                "state": state_of(account),
+                "cap": account.cap,
+                "spent": json_epsilon(account.spent),
+                "share": json_epsilon(account.share()),
+                "planned_total": dataset.planned_total(delta, part).to_json(),
+            }
+            for part, account in dataset.accounts.items()
+        ],
+        "planned_total": None
+        if len(dataset.accounts) > 1
+        else dataset.planned_total(delta, next(iter(dataset.accounts), ALL_PARTS)).to_json(),
+        "unreleased_runs": len(dataset.unreleased()),
+        "entries": [{"number": e.number, "hash": e.hash, **e.body} for e in dataset.entries],
+    }

@@ -1,0 +1,116 @@
+"""The report's technical annex, from which its figure can be recomputed."""
+
+import json
+from importlib.metadata import version
+
+from dpmerge_core import merge as merging
+from dpmerge_core.accounting.cost import priced_phases
+from dpmerge_core.evaluation import STEPWISE_CAVEAT
+from dpmerge_core.messages import listing, show_epsilon
+from dpmerge_core.portfolio.training import describe_run
+from dpmerge_core.report.blocks import Block, bullets, table
+from dpmerge_core.report.case import Case
+from dpmerge_core.steps import count
+
+_LISTED_PHASES = 2000
+
+
+def blocks(case: Case) -> list[Block]:
+    evaluation, signed = case.evaluation, case.statement
+    portfolio = evaluation.portfolio
+    named = {
+        "The figure to sign": case.figure,
+        "Certified": evaluation.certified,
+        **(
+            {f"Certified, for one {portfolio.unit or 'record'}": evaluation.per_record}
+            if evaluation.per_record
+            else {}
+        ),
+        "All-in: every input model": evaluation.all_in,
+        "Step-wise estimate: not a guarantee": evaluation.stepwise,
+    }
+    figures = [[name, show_epsilon(f.pld), show_epsilon(f.rdp)] for name, f in named.items()]
+    models = [
+        [
+            m.name,
+            describe_run(m.run) if m.run else "no steps of its own",
+            listing(m.ancestors) or "none",
+            show_epsilon(merging.own_figure(m, evaluation.delta).epsilon),
+        ]
+        for m in portfolio.models
+    ]
+    found = [
+        Block("heading", "Technical annex"),
+        table([f"ε at δ = {evaluation.delta:g}, rounded up", "By PLD", "By RDP"], figures, 3.5),
+        Block(
+            "note",
+            "Both accountants give upper bounds, so the smaller counts. "
+            f"{case.figure.note or 'dp-accounting confirms the figure to sign.'} {STEPWISE_CAVEAT}",
+        ),
+        table(["Input model", "Training", "Ancestors", "ε"], models, widths=[2, 4, 1.6, 1]),
+        Block("subheading", "Assumptions"),
+        bullets(evaluation.assumptions),
+    ]
+    if signed:
+        found += [
+            Block("subheading", "How to recompute the figure"),
+            Block("text", _method(case)),
+            Block("code", _steps(case)),
+        ]
+    software = ", ".join(f"{name} {version(name)}" for name in ("dpmerge", "dp-accounting"))
+    return [*found, Block("note", f"Computed with {software}.")]
+
+
+def _method(case: Case) -> str:
+    assert case.statement
+    words = (
+        "Each phase [σ, q, T] is T Gaussian steps with noise multiplier σ, Poisson-sampled at rate "
+        "q; q = 1 is no sampling, and "
+        "shuffled runs are listed as one such step an epoch. Compose an outcome's runs, under the "
+        "add-or-remove relation. "
+        "With k records a person, a step's shift is Binomial(k, q). A claim is an (ε, δ) or "
+        "a zCDP ρ."
+    )
+    if len(case.statement.outcomes) > 1:
+        words += (
+            " Then average the outcomes' δ(ε) by their chances, and take the least ε at which that "
+            "is at most δ."
+        )
+    if case.statement.one_shot:
+        words += " These one-shot releases average to one Gaussian with μ = 1/√Σ(share·σ)²."
+    return words
+
+
+def _steps(case: Case) -> str:
+    """Exact values, as JSON."""
+    assert case.statement
+    lines = []
+    for chance, runs in zip(case.statement.chances, case.statement.outcomes, strict=True):
+        listed = []
+        for run in runs:
+            phases = priced_phases(run)
+            entry: dict[str, object] = {
+                "phases": [[p.noise_multiplier, p.sample_rate, p.steps] for p in phases]
+            }
+            if len(phases) > _LISTED_PHASES:
+                entry = {
+                    "phases": f"{len(phases):,} phases of {count(phases):,} steps: see "
+                    "certificate.json"
+                }
+            if not phases:
+                entry = (
+                    {"rho": run.rho}
+                    if run.claim is None
+                    else {"epsilon": run.claim.epsilon, "delta": run.claim.delta}
+                )
+            listed.append(
+                "  "
+                + json.dumps(entry | ({"records_per_person": run.group} if run.group > 1 else {}))
+            )
+        lines.append(f' {{"chance": {chance!r}, "runs": [\n' + ",\n".join(listed) + "]}")
+    shares = f', "shares": {json.dumps([share for share, _ in case.statement.one_shot])}' * bool(
+        case.statement.one_shot
+    )
+    return (
+        f'{{"delta": {case.statement.delta!r}{shares}, "outcomes": [\n' + ",\n".join(lines) + "]}"
+    )

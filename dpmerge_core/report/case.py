@@ -1,0 +1,92 @@
+"""All that a report is about, and the one figure in it that someone signs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from dpmerge_core import merge as merging
+from dpmerge_core import steps
+from dpmerge_core.accounting import risk
+from dpmerge_core.accounting.figures import Figure
+from dpmerge_core.evaluation import Evaluation
+from dpmerge_core.merge import Merge
+from dpmerge_core.messages import show_epsilon
+from dpmerge_core.release.certificate import Statement
+from dpmerge_core.release.export import statement_of
+from dpmerge_core.release.plan import REPEATED_DRAW
+from dpmerge_core.report import caveats, risks
+from dpmerge_core.report.assessment import YES, Assessment
+from dpmerge_core.report.blocks import Block
+
+PROPOSED = "The proposed merge"
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    evaluation: Evaluation  # with the warnings from earlier exports
+    target: float | None = None
+    assessment: Assessment = field(default_factory=Assessment)
+    pinned: Mapping[str, Evaluation] = field(default_factory=dict)
+    dataset: str | None = None
+    evidence: Sequence[Block] = ()  # an audit's result
+
+    @cached_property
+    def answers(self) -> dict[str, str]:
+        return caveats.answers(self.assessment, self.evaluation)
+
+    @property
+    def options(self) -> dict[str, Evaluation]:
+        others = {n: one for n, one in self.pinned.items() if one.merge != self.evaluation.merge}
+        return {PROPOSED: self.evaluation, **others}
+
+    @property
+    def basis(self) -> str:
+        if self.answers.get("counts_tuning") == YES:
+            return "all-in"
+        return "repeated draw" if REPEATED_DRAW in self.evaluation.warnings else "certified"
+
+    @cached_property
+    def statement(self) -> Statement | None:
+        """What the figure to sign is computed from. None where there is no such figure."""
+        evaluation, portfolio = self.evaluation, self.evaluation.portfolio
+        if self.basis == "all-in":
+            everything = steps.union(model.steps for model in portfolio.models)
+            return (
+                Statement((everything,), (1.0,), evaluation.delta)
+                if evaluation.all_in.finite
+                else None
+            )
+        if self.basis == "repeated draw":
+            own = {
+                m: merging.own_figure(m, evaluation.delta).epsilon
+                for m in evaluation.merge.chosen(portfolio)[0]
+            }
+            worst = max(own, key=lambda model: own[model] or 0.0)
+            alone = Merge("lc", [model is worst for model in portfolio.models])
+            evaluation = replace(
+                evaluation, merge=alone, certified=merging.own_figure(worst, evaluation.delta)
+            )
+        return statement_of(evaluation) if evaluation.certified.finite else None
+
+    @cached_property
+    def figure(self) -> Figure:
+        """Confirmed by dp-accounting, as a certificate's is."""
+        if self.statement:
+            return self.statement.figure()
+        return self.evaluation.all_in if self.basis == "all-in" else self.evaluation.certified
+
+    @property
+    def risk(self) -> risks.Risk:
+        found = self.statement
+        deltas = risk.deltas(found.costs, found.chances) if found else risk.EPSILONS * 0 + 1
+        return risks.Risk(deltas, self.evaluation.portfolio.protected)
+
+    @property
+    def headline(self) -> str:
+        if not self.figure.finite:
+            return "No finite guarantee"
+        unit = self.evaluation.portfolio.protected
+        return (
+            f"ε {show_epsilon(self.figure.epsilon)} at δ = {self.evaluation.delta:g}, for "
+            f"one {unit}"
+        )

@@ -1,0 +1,84 @@
+"""What dpmerge can answer by itself, and the caveats that the answers switch on."""
+
+from dpmerge_core.evaluation import Evaluation
+from dpmerge_core.portfolio import federated
+from dpmerge_core.portfolio.units import unit_key
+from dpmerge_core.report.assessment import NO, YES, Assessment
+
+
+def known(evaluation: Evaluation) -> dict[str, str]:
+    """Only what the metadata shows. Its silence is no answer."""
+    portfolio, data = evaluation.portfolio, evaluation.scorer.validation
+    models = portfolio.with_ancestors(list(evaluation.merge.chosen(portfolio)[0]))
+    found = {}
+    if portfolio.records_per_person:
+        found["several_records"] = YES if portfolio.records_per_person > 1 else NO
+    if any(model.fields.get("public_only") for model in models):
+        found["pretraining"] = YES
+    if data and data.public:
+        found["private_validation"] = NO
+    if len(models) < len(portfolio.models) or portfolio.left_out:
+        found["other_runs"] = YES
+    if spread := [model.fields for model in models if federated.is_federated(model.fields)]:
+        shared = any("parties" in fields for fields in spread)
+        found["noise_by"] = "The participants" if shared else "A trusted server"
+    return found
+
+
+def answers(assessment: Assessment, evaluation: Evaluation) -> dict[str, str]:
+    return {
+        **{key: text for key, text in assessment.answers.items() if text.strip()},
+        **known(evaluation),
+    }
+
+
+def caveats(given: dict[str, str], evaluation: Evaluation) -> list[str]:
+    """One whose question is still open is listed too, since it may apply."""
+    portfolio = evaluation.portfolio
+    per_person = unit_key(portfolio.protected) == "person"
+    rules = [
+        (
+            "several_records",
+            not per_person,
+            f"The figure is for one {portfolio.protected}. A person with several is "
+            "protected less.",
+        ),
+        ("pretraining", True, "Public pretraining data is not protected."),
+        (
+            "vertical",
+            True,
+            "Matching people across organisations (entity alignment) is not covered.",
+        ),
+        ("fitted", True, "Preprocessing that was fitted on the private data is not covered."),
+        (
+            "private_validation",
+            True,
+            "Private validation data is not protected, and the chosen weights reveal something "
+            "about it.",
+        ),
+        (
+            "other_runs",
+            True,
+            "Other models and statistics from this data are not covered. If they are released too, "
+            "the losses add up.",
+        ),
+    ]
+    found = [
+        text if key in given else f"{text} (Open: whether this applies.)"
+        for key, relevant, text in rules
+        if relevant and given.get(key) != NO
+    ]
+    if (
+        given.get("noise_by", "The participants") == "The participants"
+        and given.get("noise_verified") != YES
+    ):
+        doubt = "" if "noise_by" in given else " (Open: whether this applies.)"
+        found.append(f"Noise that participants add is trusted, unless it is verified.{doubt}")
+    if given.get("counts_tuning") != YES:
+        found.append("Choosing among the models by their scores is not counted, as is usual.")
+    return [
+        *found,
+        "Seeds, and facts about models that are not released, must stay internal. This report "
+        "holds such facts.",
+        "What a model shows about people in general is not hidden, and can still affect someone.",
+    ]

@@ -1,0 +1,133 @@
+"""A merge's score beside the baselines that matter, overall and by subgroup."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dpmerge_core.evaluation import Evaluation, best_single
+from dpmerge_core.merge import own_figure
+from dpmerge_core.messages import show_epsilon
+from dpmerge_core.models import Unscorable
+from dpmerge_core.models.breakdown import Part, breakdown
+from dpmerge_core.models.metrics import METRICS, Predictions
+from dpmerge_core.models.scoring import Scorer
+from dpmerge_core.report.assessment import Baseline
+
+NO_MODEL = "No model"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Rows of text: a name, an ε, the score, and then one score for each of `groups`."""
+
+    groups: list[str]
+    rows: list[list[str]]
+    no_model: float | None
+    note: str
+
+
+def _guessing(scorer: Scorer) -> Predictions | None:
+    """Always the commonest label, or the labels' mean."""
+    model = next(iter(scorer.measured()), None)
+    if model is None:
+        return None
+    seen = scorer.predictions((model,), (1.0,))
+    outputs = np.zeros((len(seen.truth), len(seen.classes) or 1), np.float32)
+    if seen.classes:
+        outputs[:, np.bincount(seen.truth).argmax()] = 1
+    else:
+        outputs[:] = seen.truth.mean()
+    return Predictions(outputs, seen.truth, seen.classes)
+
+
+def compare(
+    options: Mapping[str, Evaluation], target: float | None, added: Sequence[Baseline]
+) -> Comparison:
+    first = next(iter(options.values()))
+    scorer, metric, data = first.scorer, first.scorer.metric, first.scorer.validation
+    guessing = _guessing(scorer)
+    groups, codes = data.groups if data and data.group and guessing else ([], None)
+    by_group = METRICS["accuracy" if guessing is None or guessing.classes else "rmse"]
+
+    def row(name: str, epsilon: str, score: float | None, parts: Sequence[Part]) -> list[str]:
+        found = {part.name: by_group.show(part.score.value) for part in parts}
+        return [
+            name,
+            epsilon,
+            "n/a" if score is None else metric.show(score),
+            *(found.get(g, "n/a") for g in groups),
+        ]
+
+    rows = [
+        row(
+            name,
+            show_epsilon(one.certified.epsilon),
+            one.score.value if one.score else None,
+            one.breakdown("group"),
+        )
+        for name, one in options.items()
+    ]
+    if single := best_single(scorer, 1e300 if target is None else target, first.delta):
+        model, score = single
+        parts = breakdown(scorer, (model,), (1.0,), lottery=False, by="group")
+        name = f"{model.name}, the best single model{' within the target' * (target is not None)}"
+        rows.append(
+            row(name, show_epsilon(own_figure(model, first.delta).epsilon), score.value, parts)
+        )
+    try:
+        floor = metric.of(guessing).value if guessing else None
+    except Unscorable:
+        floor = None
+    if guessing:
+        parts = [
+            Part(g, 0, by_group.of(guessing.part(np.asarray(codes == at))), by_group)
+            for at, g in enumerate(groups)
+        ]
+        rows.append(
+            row(
+                f"{NO_MODEL} (always {'the commonest label' if guessing.classes else 'the mean'})",
+                "0",
+                floor,
+                parts,
+            )
+        )
+    for one in added:
+        cells = [one.groups.get(group) for group in groups]
+        shown = "n/a" if one.score is None else metric.show(metric.sign * one.score)
+        rows.append(
+            [
+                f"{one.name} (as entered)",
+                "n/a",
+                shown,
+                *("n/a" if c is None else by_group.show(by_group.sign * c) for c in cells),
+            ]
+        )
+    sizes = [f"{group} {np.count_nonzero(codes == at):,}" for at, group in enumerate(groups)]
+    note = (
+        f"Subgroups show the {by_group.title.replace('Acc', 'acc')}. Their validation rows: "
+        f"{', '.join(sizes)}."
+        if groups
+        else ""
+    )
+    return Comparison(groups, rows, floor, note)
+
+
+def shortfall(
+    options: Mapping[str, Evaluation], target: float | None, comparison: Comparison
+) -> str | None:
+    """Why no candidate is good enough, if that is so."""
+    within = [
+        one for one in options.values() if one.certified.within(1e300 if target is None else target)
+    ]
+    if not within:
+        return "No candidate is within the target."
+    scored = [one.score for one in within if one.score]
+    floor = comparison.no_model
+    if (
+        scored
+        and floor is not None
+        and all(score.value - (score.margin or 0) <= floor for score in scored)
+    ):
+        return "No candidate within the target is measurably better than no model."
+    return None

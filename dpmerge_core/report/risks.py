@@ -1,0 +1,84 @@
+"""A merge's risk, in people and not in ε. Every figure is a worst-case bound."""
+
+import math
+from dataclasses import dataclass
+
+from dpmerge_core import merge as merging
+from dpmerge_core.accounting import risk
+from dpmerge_core.accounting.profiles import Floats
+from dpmerge_core.merge import Merge
+from dpmerge_core.messages import show_risk, show_share
+from dpmerge_core.portfolio.units import unit_key
+from dpmerge_core.portfolio.values import Model, Portfolio
+
+CROWD = 1000
+FALSE_ALARMS = 0.01
+WORST_CASE = (
+    "These are worst-case bounds, for an attacker who knows all the other data and is allowed to "
+    "wrongly accuse 10 of every 1,000 outsiders. Real attacks usually achieve less."
+)
+# key: (name, what it means, the chance without the model that the page starts from)
+HARMS = {
+    "singling_out": ("Singling out", "Describing someone so that only they fit", 0.001),
+    "attribute": (
+        "Inferring an attribute",
+        "Guessing one fact about someone, knowing the rest",
+        0.5,
+    ),
+    "reconstruction": ("Reconstructing a record", "Rebuilding someone's whole record", 0.0001),
+}
+
+
+def of_crowd(chance: float) -> int:
+    """Rounded up."""
+    return min(math.ceil(round(CROWD * chance, 9)), CROWD)
+
+
+def plural(unit: str) -> str:
+    if unit_key(unit) == "person":
+        return "people"
+    return f"{unit.lower().removesuffix('s')}s" if unit.isalpha() else f"units ({unit})"
+
+
+@dataclass(frozen=True, eq=False)
+class Risk:
+    deltas: Floats  # at risk.EPSILONS
+    unit: str
+
+    def rate(self, baseline: float) -> float:
+        """How far any attack's success can rise from `baseline` (Kulynych et al., 2025)."""
+        return risk.hit_rate(self.deltas, baseline)
+
+    @property
+    def recognised(self) -> int:
+        return of_crowd(self.rate(FALSE_ALARMS))
+
+    @property
+    def sentence(self) -> str:
+        return (
+            f"Of {CROWD:,} {plural(self.unit)} in the data, the best attack recognises at most "
+            f"{self.recognised:,}; guessing gets {of_crowd(FALSE_ALARMS)}."
+        )
+
+
+def of_merge(portfolio: Portfolio, merge: Merge) -> Risk:
+    outcomes = merging.certified_outcomes(portfolio, merge)
+    deltas = risk.deltas(*outcomes) if outcomes else risk.EPSILONS * 0 + 1
+    return Risk(deltas, portfolio.protected)
+
+
+def of_model(portfolio: Portfolio, model: Model) -> Risk:
+    return of_merge(portfolio, merging.merge_of(portfolio, "lc", {model: 1.0}))
+
+
+def attack_rows(risks: list[Risk], baselines: dict[str, float]) -> list[list[str]]:
+    """Each attack, its chance without the model, and its bound under each of `risks`."""
+    attacks = [
+        (f"Recognising a member, at {show_share(rate)} false alarms", rate)
+        for rate in (0.01, 0.001)
+    ]
+    attacks += [(name, baselines.get(key, usual)) for key, (name, _, usual) in HARMS.items()]
+    return [
+        [name, show_share(base), *(show_risk(one.rate(base)) for one in risks)]
+        for name, base in attacks
+    ]

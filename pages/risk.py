@@ -1,0 +1,97 @@
+"""Risk: what the merge and the pinned candidates mean for people, and why this ε."""
+
+import streamlit as st
+
+from dpmerge_core.messages import show_epsilon
+from dpmerge_core.portfolio.units import unit_key
+from dpmerge_core.release.plan import is_lottery
+from dpmerge_core.report import comparison, content, context, risks
+from dpmerge_ui import risk_views, shown, words
+
+now = shown.current()
+case, portfolio, evaluation = now.case(), now.loaded.portfolio, now.evaluation
+options = {"Your merge" if one is evaluation else name: one for name, one in case.options.items()}
+each = {name: risks.of_merge(portfolio, one.merge) for name, one in options.items()}
+ours = each["Your merge"]
+
+st.subheader(words.plain(ours.sentence), anchor=False)
+unit = ""
+if unit_key(portfolio.protected) != "person":
+    unit = (
+        f" They are for one {portfolio.protected}, not one person: set records_per_person for that."
+    )
+st.caption(words.plain(f"{risks.WORST_CASE}{unit}"))
+cards = [None, *options]
+for start in range(0, len(cards), 4):
+    for column, name in zip(
+        st.columns(min(max(len(cards), 3), 4), border=False), cards[start : start + 4], strict=False
+    ):
+        with column.container(border=True, gap="xsmall", height="stretch"):
+            if name is None:
+                st.markdown(
+                    f"**No model: {risks.of_crowd(risks.FALSE_ALARMS)}** recognised, by guessing"
+                )
+                risk_views.icon_array(risks.of_crowd(risks.FALSE_ALARMS), "#777")
+                continue
+            st.markdown(f"**{words.plain(name)}: at most {each[name].recognised:,}** recognised")
+            risk_views.icon_array(each[name].recognised, "#D55E00")
+            epsilon = options[name].certified.epsilon
+            st.caption(
+                words.plain(
+                    f"{options[name].merge.describe(portfolio)}. Certified ε "
+                    f"{show_epsilon(epsilon)}: {context.tier(epsilon)}."
+                )
+            )
+
+if per_record := evaluation.per_record:
+    each[f"For one {portfolio.unit or 'record'}"] = risks.of_merge(
+        portfolio.per_record, evaluation.merge
+    )
+    st.markdown(
+        f"A person has up to {portfolio.records_per_person:,} records here. For one of them, ε "
+        f"would be {show_epsilon(per_record.epsilon)}."
+    )
+
+left, right = st.columns([3, 2], gap="large")
+with left:
+    st.subheader("The most that an attack can achieve", anchor=False)
+    words.table(
+        ["Chance of success", "No model", *each],
+        risks.attack_rows(list(each.values()), now.space.state.assessment.harms),
+    )
+    with st.popover("Set the chances without the model"):
+        risk_views.harm_inputs(now.space)
+    if is_lottery(evaluation):
+        st.markdown("The figures above are for the draw. The model that you ship is one of these:")
+        words.table(*content.outcomes(case))
+with right:
+    risk_views.trade_off(each)
+    if not now.space.state.presenting:
+        with st.expander("For specialists: δ at each ε"):
+            risk_views.profile(each, evaluation.delta)
+
+st.subheader("Why this ε: what the model is worth", anchor=False)
+compared = comparison.compare(options, now.settings.target, now.space.state.assessment.baselines)
+words.table(
+    ["Option", "Certified ε", now.loaded.scorer.metric.title, *compared.groups], compared.rows
+)
+st.caption(
+    words.plain(
+        compared.note
+        or "Choose a subgroup column on the Models page to see who pays for the noise."
+    )
+)
+with st.expander("Add your own baselines"):
+    risk_views.baseline_editor(now, compared)
+
+left, right = st.columns([3, 2], gap="large")
+with left:
+    st.subheader("How others choose", anchor=False)
+    st.markdown(words.plain(context.TIERS))
+    words.table(context.DEPLOYMENT_COLUMNS, context.DEPLOYMENTS, 4)
+    st.caption(words.plain(context.DEPLOYMENTS_SOURCE))
+with right:
+    st.subheader("If no candidate is good enough", anchor=False)
+    words.warn(filter(None, [comparison.shortfall(options, now.settings.target, compared)]))
+    words.bullets(context.WAYS_OUT)
+    st.page_link("pages/report.py", label="Record the decision", icon=":material/arrow_forward:")
