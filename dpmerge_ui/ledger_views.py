@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from datetime import date
+from datetime import date, datetime, timedelta
 from typing import Any
 
 import pandas as pd
@@ -12,6 +12,7 @@ import streamlit as st
 from dpmerge_core.ledger import keeping, planning, statement
 from dpmerge_core.ledger.books import Dataset
 from dpmerge_core.messages import InputError, show_spent
+from dpmerge_core.portfolio.units import same_unit
 from dpmerge_core.steps import Run
 from dpmerge_ui import plots, words
 
@@ -57,10 +58,13 @@ def timeline(dataset: Dataset) -> None:
         hovertext=[f"Entry {entry.number}" for entry in entries],
     )
     plot.add_hline(1, line={"color": "gray", "dash": "dot"}, annotation_text="The cap")
+    first, last = (datetime.fromisoformat(entries[at].body["time"]) for at in (0, -1))
+    margin = max((last - first) / 20, timedelta(minutes=30))
     plots.show(
         plot,
         "Spending over time",
         240,
+        xaxis={"range": [first - margin, last + margin], "title": "Time (UTC)"},
         yaxis={"title": "Cap used", "tickformat": ".0%", "range": [0, 1.15 * max(1, *shares)]},
     )
 
@@ -98,9 +102,9 @@ def planner(dataset: Dataset, like: Run | None) -> None:
     assert dataset.budget
     st.markdown("**Would a new run fit?**")
     run = _run_inputs(f"plan:{dataset.name}", like)
-    if dataset.budget.unit.lower() != "record":
+    if same_unit(dataset.budget.unit, "person"):
         run["records_per_person"] = st.number_input(
-            "Clipped units for one protected unit", 1, 10_000, like.group if like else 1
+            "Records a person (1 if each is clipped as one)", 1, 10_000, like.group if like else 1
         )
     if None in run.values():
         return

@@ -20,7 +20,7 @@ from dpmerge_core.portfolio import sources
 from dpmerge_core.portfolio.factories import factory_from
 from dpmerge_core.portfolio.validation import Validation, load_validation
 from dpmerge_core.portfolio.values import Portfolio
-from dpmerge_core.workspace import intake, packing, store
+from dpmerge_core.workspace import copying, packing, store
 from dpmerge_core.workspace.store import OWN, Workspace
 from dpmerge_ui.live import routes
 
@@ -53,7 +53,7 @@ def workspace() -> Workspace:
         st.session_state["workspace_name"] = name
         if launched and not (fresh := Workspace(name)).state_file.exists():
             with st.spinner("Opening your portfolio…"):
-                intake.import_portfolio(fresh, Path(launched))
+                copying.import_portfolio(fresh, Path(launched))
     return Workspace(st.session_state["workspace_name"])
 
 

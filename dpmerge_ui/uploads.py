@@ -4,7 +4,7 @@ import streamlit as st
 
 from dpmerge_core.messages import InputError, listing
 from dpmerge_core.portfolio.validation_table import NoLabelColumn
-from dpmerge_core.workspace import intake
+from dpmerge_core.workspace import copying, intake
 from dpmerge_core.workspace.store import OWN, Workspace
 from dpmerge_ui import model_table, state, words
 from dpmerge_ui.state import Loaded
@@ -54,7 +54,7 @@ def validation_uploader(space: Workspace) -> None:
                 st.spinner("Reading the data…"),
                 intake.staged(space, [(file.name, file)]) as stage,
             ):
-                intake.set_validation(space, next(p for p in stage.rglob("*") if p.is_file()))
+                copying.set_validation(space, next(p for p in stage.rglob("*") if p.is_file()))
             report = intake.Report(added=[file.name])
         except InputError as error:
             report = intake.Report(errors=[str(error)])

@@ -58,7 +58,9 @@ with right:
             cost = str(error)
         st.markdown(f"**The next export**: {words.plain(f'{merge.describe(portfolio)}. {cost}')}")
     if dataset and dataset.budget:
-        ledger_views.planner(dataset, next((model.run for model in chosen if model.run), None))
+        runs = (model.run for model in chosen if model.run and model.run.phases)
+        least_noisy = min(runs, key=lambda run: run.phases[-1].noise_multiplier, default=None)
+        ledger_views.planner(dataset, least_noisy)
     with st.expander(
         "Change the budget" if dataset and dataset.budget else "Set a budget",
         expanded=not (dataset and dataset.budget),

@@ -21,6 +21,7 @@ if unit_key(portfolio.protected) != "person":
         f" They are for one {portfolio.protected}, not one person: set records_per_person for that."
     )
 st.caption(words.plain(f"{risks.WORST_CASE}{unit}"))
+words.warn(w.message for w in evaluation.warnings if w.code in ("repeated_draw", "shared_noise"))
 cards = [None, *options]
 for start in range(0, len(cards), 4):
     for column, name in zip(

@@ -19,7 +19,9 @@ from safetensors.torch import save_file
 
 import dpmerge
 from dpmerge_core.portfolio.columns import COLUMNS
-from dpmerge_core.workspace import intake, packing
+from dpmerge_core.report import assessment
+from dpmerge_core.report.assessment import Assessment, Baseline, RegisteredRisk
+from dpmerge_core.workspace import copying, packing
 from dpmerge_core.workspace.store import Settings, Workspace
 
 ROUNDS = int(os.environ.get("DPMERGE_FUZZ_ROUNDS", "40"))
@@ -146,7 +148,7 @@ def test_any_value_in_any_column(tmp_path, samples):
 
 def test_saved_workspaces(tmp_path, samples):
     space, path = Workspace("fuzz"), tmp_path / "saved.dpmerge"
-    intake.import_portfolio(space, samples / "runs.csv")
+    copying.import_portfolio(space, samples / "runs.csv")
     space.state.settings["own"] = Settings(1.0, weights={"a": 1.0})
     packing.pack(space, path)
     assert survives(path, path.read_bytes(), lambda: (packing.unpack(space, path), space.draft()))
@@ -156,3 +158,25 @@ def test_certificates(tmp_path, samples):
     dpmerge.export(dpmerge.load_portfolio(samples / "runs.csv"), dpmerge.Merge("lc", [1]), tmp_path)
     path = tmp_path / "public" / "certificate.json"
     assert survives(path, path.read_bytes(), lambda: dpmerge.verify(tmp_path))
+
+
+def test_certificates_as_parents_and_assessments(tmp_path, samples):
+    models, merge = dpmerge.load_portfolio(samples / "runs.csv"), dpmerge.Merge("lc", [1])
+    path = (
+        dpmerge.export(models, merge, tmp_path / "v1", report=False).folder
+        / "public"
+        / "certificate.json"
+    )
+    table = write_table(tmp_path / "runs.csv", [sgd_row("b", 2, 1, 10, parent="v1")])
+    assert survives(
+        path, path.read_bytes(), lambda: account(dpmerge.load_portfolio(table)).to_json()
+    )
+    filled = Assessment(
+        {"purpose": "a", "vertical": "No"},
+        [RegisteredRisk("a")],
+        [],
+        [Baseline("b", 0.5)],
+        {"attribute": 0.3},
+    )
+    path = tmp_path / "a.json"
+    assert survives(path, assessment.to_json(filled).encode(), lambda: assessment.read(path))

@@ -18,7 +18,7 @@ from dpmerge import InputError, Merge, Refused, ledger
 from dpmerge_core.ledger import books, database, keeping, planning, statement
 from dpmerge_core.portfolio import sources
 from dpmerge_core.release import export as exporting
-from dpmerge_core.workspace import intake
+from dpmerge_core.workspace import copying
 from dpmerge_core.workspace.store import Workspace
 
 FIXTURE = Path(__file__).with_name("fixtures") / "ledger-1.sqlite"
@@ -367,5 +367,5 @@ def test_an_export_as_a_parent_brings_its_revealed_steps(tmp_path):
     itself = sources.load_portfolio(release.folder / "public" / "model.pt")
     assert account(itself).certified.pld == approx(oracles.pld(drawn, grid=1e-4), rel=2e-3)
     space = Workspace("one")
-    intake.import_portfolio(space, tmp_path / "new" / "runs.csv")
+    copying.import_portfolio(space, tmp_path / "new" / "runs.csv")
     assert account(space.draft().portfolio).certified == account(found).certified

@@ -47,6 +47,12 @@ def standing(dataset: Dataset) -> list[str]:
             lines.append(
                 f"{about}The budget holds, with {show_spent(account.share())} of its cap used."
             )
+    changes = [entry.number for entry in dataset.entries if entry.body["kind"] == "budget"][1:]
+    if changes and min(dataset.charges, default=changes[-1]) < changes[-1]:
+        lines.append(
+            f"The budget was changed in entry {changes[-1]}, after spending began. If that was a "
+            "response to the results, it is no strict guarantee."
+        )
     if count:
         total = max(
             dataset.planned_total(delta, part).epsilon or 0.0

@@ -52,8 +52,10 @@ def about_average(scorer: Scorer, models: Sequence[Model], score: Score) -> list
         return []
     message = (
         f"The average of {listing(model.name for model in models)} scores worse than each of them. "
-        "Networks that began from different starting weights do not average well. Pick one at "
-        "random (RS), or retrain them from one start with independent noise. ε is not affected."
+        "Networks that began from different starting weights, or drifted far apart in training, do "
+        "not average well. Pick one at "
+        "random (RS), or fine-tune them from one pretrained start with independent noise. ε is not "
+        "affected."
     )
     return [Notice("different_starts", message)]
 

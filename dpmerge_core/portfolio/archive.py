@@ -2,6 +2,8 @@
 
 import shutil
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 from dpmerge_core import progress
@@ -30,26 +32,33 @@ def safe_path(name: str) -> PurePosixPath | None:
     return None if unsafe or too_long or not path.parts else path
 
 
-def unpack(path: Path, folder: Path) -> None:
+@contextmanager
+def opened(path: Path) -> Iterator[zipfile.ZipFile]:
+    """A zip within the limits. Whatever goes wrong in reading it becomes our own error."""
     try:
         limits.check_archive(path)
-        with zipfile.ZipFile(path) as archive:
-            members = [(m, safe_path(m.filename)) for m in archive.infolist() if not m.is_dir()]
-            for member, inside in progress.track(members, f"Unpacking {path.name}…"):
-                if inside is None:
-                    raise InputError(
-                        f"{path.name}: {quoted(member.filename)} is not a plain path inside the "
-                        "zip. Zip the folder again, from within it."
-                    )
-                if is_litter(inside.parts):
-                    continue
-                target = folder / inside
-                target.parent.mkdir(parents=True, exist_ok=True)
-                with archive.open(member) as source, target.open("xb") as copy:
-                    shutil.copyfileobj(source, copy)
+        with zipfile.ZipFile(path) as zipped:
+            yield zipped
     except InputError:
         raise
     except Exception:
         raise InputError(
             f"{path.name}: this zip is damaged, cut short or has a password. Zip the folder again."
         ) from None
+
+
+def unpack(path: Path, folder: Path) -> None:
+    with opened(path) as zipped:
+        members = [(m, safe_path(m.filename)) for m in zipped.infolist() if not m.is_dir()]
+        for member, inside in progress.track(members, f"Unpacking {path.name}…"):
+            if inside is None:
+                raise InputError(
+                    f"{path.name}: {quoted(member.filename)} is not a plain path inside the "
+                    "zip. Zip the folder again, from within it."
+                )
+            if is_litter(inside.parts):
+                continue
+            target = folder / inside
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with zipped.open(member) as source, target.open("xb") as copy:
+                shutil.copyfileobj(source, copy)

@@ -2,7 +2,6 @@
 
 import io
 import warnings
-import zipfile
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -21,23 +20,12 @@ _FORMATS = ("PNG", "JPEG", "BMP", "WEBP", "TIFF", "PPM", "GIF")
 
 def read_images(path: Path) -> tuple[NDArray[Any], NDArray[Any]]:
     """Each image's bytes, and its folder's name."""
-    try:
-        if path.is_dir():
-            files = {f.relative_to(path).as_posix(): f for f in path.rglob("*") if f.is_file()}
-            return _read(
-                path,
-                {n: f.stat().st_size for n, f in files.items()},
-                lambda n: files[n].read_bytes(),
-            )
-        limits.check_archive(path)
-        with zipfile.ZipFile(path) as zipped:
-            return _read(path, {m.filename: m.file_size for m in zipped.infolist()}, zipped.read)
-    except InputError:
-        raise
-    except Exception:
-        raise InputError(
-            f"{path.name}: this zip is damaged, cut short or has a password. Zip the folder again."
-        ) from None
+    if path.is_dir():
+        files = {f.relative_to(path).as_posix(): f for f in path.rglob("*") if f.is_file()}
+        sizes = {name: file.stat().st_size for name, file in files.items()}
+        return _read(path, sizes, lambda name: files[name].read_bytes())
+    with archive.opened(path) as zipped:
+        return _read(path, {m.filename: m.file_size for m in zipped.infolist()}, zipped.read)
 
 
 def _read(

@@ -5,19 +5,19 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
-from dpmerge_core import progress, storage
+from dpmerge_core import progress
 from dpmerge_core.messages import InputError, listing, quoted
-from dpmerge_core.portfolio import archive, build, certified, companions, limits, sources, tables
+from dpmerge_core.portfolio import archive, certified, companions, limits, sources, tables
 from dpmerge_core.portfolio.columns import Row
 from dpmerge_core.portfolio.sources import folded
 from dpmerge_core.portfolio.validation import TABLES, load_validation
-from dpmerge_core.portfolio.validation_table import NoLabelColumn
 from dpmerge_core.workspace import packing
-from dpmerge_core.workspace.store import OWN, Scoring, Workspace
+from dpmerge_core.workspace.copying import copy_companions, free_name, set_validation
+from dpmerge_core.workspace.rows import merged
+from dpmerge_core.workspace.store import OWN, Workspace
 
 Upload = tuple[str, BinaryIO]
 
@@ -37,7 +37,7 @@ def staged(workspace: Workspace, uploads: Iterable[Upload]) -> Iterator[Path]:
             inside = archive.safe_path(name.replace(":", "_"))
             if inside is None:
                 raise InputError(f"{quoted(name)} is not a plain file name. Rename the file.")
-            path = _free(Path(folder, inside))
+            path = free_name(Path(folder, inside))
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("wb") as copy:
                 shutil.copyfileobj(stream, copy)
@@ -53,96 +53,12 @@ def add_files(workspace: Workspace, uploads: Iterable[Upload]) -> Report:
                 if path.suffix.lower() == packing.SUFFIX:
                     raise InputError(f"{path.name} is a saved workspace. Open it under Workspace.")
                 if path.suffix.lower() == ".zip" and not sources.is_validation(path):
-                    archive.unpack(path, _free(stage / path.stem))
+                    archive.unpack(path, free_name(stage / path.stem))
                     path.unlink()
             return _Intake(workspace, stage, loose).run()
     except InputError as error:
         # Checkpoints without the metadata that came with them could show too small an ε.
         return Report(errors=[f"{error} Nothing from this upload was added."])
-
-
-def set_validation(workspace: Workspace, path: Path) -> None:
-    """Keeps the earlier data unless the new file can be read."""
-    label = None
-    try:
-        load_validation(path)
-    except NoLabelColumn as error:
-        # The page asks which column it is.
-        label = (
-            workspace.state.validation_label
-            if workspace.state.validation_label in error.columns
-            else None
-        )
-    shutil.rmtree(workspace.validation_folder, ignore_errors=True)
-    workspace.validation_folder.mkdir(parents=True)
-    target = workspace.validation_folder / path.name.replace(":", "_").replace("\\", "_")
-    if path.is_dir():
-        target = Path(shutil.make_archive(str(target), "zip", path))
-    else:
-        shutil.copyfile(path, target)
-    state = workspace.state
-    state.validation_file, state.validation_label, state.validation_public = (
-        target.name,
-        label,
-        False,
-    )
-    state.scorings[OWN] = Scoring()
-    state.source = OWN
-    workspace.save()
-
-
-def import_portfolio(workspace: Workspace, path: Path) -> None:
-    """Copies in a portfolio from the operator's own disk, for `dpmerge app PORTFOLIO`."""
-    if path.suffix.lower() == packing.SUFFIX:
-        packing.unpack(workspace, path)
-        return
-    base, rows, workspace.state.notices = sources.discover(path)
-    workspace.files.mkdir(parents=True, exist_ok=True)
-    copied = []
-    for row, name in zip(rows, build.names_of(rows), strict=True):
-        if file := "file" in row.cells and sources.locate(base, row.cells["file"], path):
-            known = file.suffix.lower() in sources.CHECKPOINTS
-            target = _free(workspace.files / (file.name if known else f"{file.name}.pt"))
-            shutil.copyfile(file, target)
-            _copy_companions(file, target)
-            for beside in filter(certified.is_certificate, file.parent.glob("*.json")):
-                shutil.copyfile(beside, _free(workspace.files / "certificate.json", same_as=beside))
-            row = replace(row, cells={"name": name, **row.cells, "file": target.name})
-        for key in ("parent", "certificate"):
-            places = build.certificate_places(row.cells[key]) if key in row.cells else []
-            found = (sources.locate(base, place, path) for place in places)
-            if file := next((f for f in found if f and certified.is_certificate(f)), None):
-                target = _free(workspace.files / "certificate.json", same_as=file)
-                shutil.copyfile(file, target)
-                row = replace(row, cells={**row.cells, key: target.name})
-        copied.append(row)
-    workspace.state.source = OWN
-    workspace.set_rows(copied)
-    if validation := sources.validation_in(base):
-        set_validation(workspace, validation)
-
-
-def _copy_companions(file: Path, target: Path) -> None:
-    pairs = [
-        (companions.sidecar_of(file), companions.sidecar_of(target) or target.with_suffix(".json")),
-        (companions.adapter_config_path(file), companions.adapter_config_path(target)),
-    ]
-    for source, copy in pairs:
-        if source and copy and source.is_file():
-            shutil.copyfile(source, copy)
-
-
-def _free(path: Path, same_as: Path | None = None) -> Path:
-    """`path`, or 'name (2).pt' where the name is taken by something other than `same_as`."""
-    taken = {folded(p.name): p for p in path.parent.iterdir()} if path.parent.is_dir() else {}
-    for number in count(1):
-        candidate = path if number == 1 else path.with_stem(f"{path.stem} ({number})")
-        other = taken.get(folded(candidate.name))
-        if other is None:
-            return candidate
-        if same_as and other.is_file() and storage.sha256(other) == storage.sha256(same_as):
-            return other
-    raise AssertionError
 
 
 class _Intake:
@@ -168,7 +84,7 @@ class _Intake:
         for path in progress.track(contents.checkpoints, "Checking the checkpoints…"):
             self._store_checkpoint(path, sidecars)
         for path in self.certificates:
-            target = _free(self.workspace.files / path.relative_to(self.stage), same_as=path)
+            target = free_name(self.workspace.files / path.relative_to(self.stage), same_as=path)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, target)
             self.report.added.append(path.name)
@@ -182,7 +98,7 @@ class _Intake:
             folder = table.parent.relative_to(self.stage).as_posix()
             incoming = [self._renamed(row, folder) for row in incoming]
             self.report.added.append(table.name)
-        rows = _merged(
+        rows = merged(
             state.rows, incoming, self.workspace.checkpoints(), list(self.stored.values())
         )
         if len(rows) > limits.MODELS:
@@ -282,7 +198,7 @@ class _Intake:
         sidecar = companions.sidecar_of(path)
         sidecars[:] = [other for other in sidecars if other != sidecar]
         inside = path.relative_to(self.stage)
-        target = _free(self.workspace.files / inside, same_as=path)
+        target = free_name(self.workspace.files / inside, same_as=path)
         try:
             read_checkpoint(path)
         except InputError as error:
@@ -290,7 +206,7 @@ class _Intake:
             return
         target.parent.mkdir(parents=True, exist_ok=True)
         path.replace(target)
-        _copy_companions(path, target)
+        copy_companions(path, target)
         self.stored[folded(inside.as_posix())] = target.relative_to(self.workspace.files).as_posix()
         self.report.added.append(path.name)
 
@@ -311,40 +227,3 @@ class _Intake:
     def _renamed(self, row: Row, folder: str) -> Row:
         stored = self.stored.get(folded(f"{folder}/{row.cells.get('file', '')}"))
         return replace(row, cells={**row.cells, "file": stored}) if stored else row
-
-
-def _linked(rows: Sequence[Row], files: Sequence[str]) -> list[Row]:
-    """Browsers upload files without their folders, so 'runs/a.pt' may be the stored 'a.pt'."""
-
-    def leaf(name: str) -> str:
-        return PurePosixPath(folded(name)).name
-
-    cells = [row.cells["file"] for row in rows if "file" in row.cells]
-    linked = []
-    for row in rows:
-        name = row.cells.get("file")
-        if name and folded(name) not in map(folded, files):
-            matches = [file for file in files if leaf(file) == leaf(name)]
-            if len(matches) == 1 and sum(leaf(cell) == leaf(name) for cell in cells) == 1:
-                row = replace(row, cells={**row.cells, "file": matches[0]})
-        linked.append(row)
-    return sources.attach_by_name(linked, files)
-
-
-def _merged(
-    old: Sequence[Row], incoming: Sequence[Row], files: Sequence[str], fresh: Sequence[str]
-) -> list[Row]:
-    """An incoming row replaces the one with its file or name. A checkpoint with no row gets one."""
-
-    def keys(row: Row) -> set[tuple[str, str]]:
-        return {(key, folded(row.cells[key])) for key in ("name", "file") if key in row.cells}
-
-    incoming = _linked(incoming, files)
-    replaced = {key for row in incoming for key in keys(row)}
-    rows = _linked([*(row for row in old if not keys(row) & replaced), *incoming], fresh)
-    listed = {key for row in rows for key in keys(row)}
-    return rows + [
-        Row(file, {"file": file})
-        for file in dict.fromkeys(fresh)
-        if ("file", folded(file)) not in listed
-    ]

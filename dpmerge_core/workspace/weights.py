@@ -109,7 +109,7 @@ def _first_target(source: str, portfolio: Portfolio) -> float:
 
 
 def _first_weights(portfolio: Portfolio, settings: Settings) -> Weights:
-    """Equal weights on as many of the most private models as the target allows."""
+    """Equal weights on as many of the most private models as fit, or the least noisy alone."""
     own = {model: merging.own_figure(model, settings.delta) for model in portfolio.models}
     order = sorted(own, key=lambda model: (not own[model].finite, own[model].epsilon or 0.0))
     chosen = order[:1]
@@ -120,4 +120,6 @@ def _first_weights(portfolio: Portfolio, settings: Settings) -> Weights:
             continue
         if merging.joint_figure([*chosen, model], settings.delta).within(settings.target):
             chosen.append(model)
+    if len(chosen) == 1:
+        chosen = [model for model in order if own[model].within(settings.target)][-1:] or chosen
     return {model.name: 1 / len(chosen) for model in chosen}
