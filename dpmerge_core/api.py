@@ -19,9 +19,8 @@ from dpmerge_core.portfolio.validation import Validation
 from dpmerge_core.portfolio.values import Portfolio
 from dpmerge_core.release import export as exporting
 from dpmerge_core.release.export import Release
-from dpmerge_core.release.plan import check_target, history_warnings
+from dpmerge_core.release.plan import check_target, with_history
 from dpmerge_core.report import assessment as assessing
-from dpmerge_core.report import evidence
 from dpmerge_core.report.case import Case
 
 
@@ -33,8 +32,7 @@ def account(
     validation: Validation | None = None,
 ) -> Evaluation:
     """The merge's ε and accuracy, with their warnings and assumptions. It releases nothing."""
-    evaluation = evaluate(portfolio, merge, delta=delta, validation=validation)
-    return replace(evaluation, warnings=(*evaluation.warnings, *history_warnings(evaluation)))
+    return with_history(evaluate(portfolio, merge, delta=delta, validation=validation))
 
 
 def report(
@@ -60,11 +58,7 @@ def report(
         )
     answers = assessing.read(Path(assessment)) if assessment else assessing.Assessment()
     evaluation = account(portfolio, merge, delta=delta, validation=validation)
-    made = render(
-        content.blocks(
-            Case(evaluation, epsilon, answers, {}, dataset, evidence.blocks(audit, evaluation))
-        )
-    )
+    made = render(content.blocks(Case(evaluation, epsilon, answers, {}, dataset, audit)))
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_bytes(made)
@@ -115,9 +109,21 @@ def solve(
         found = solver.most_accurate(scorer, Epsilon(delta, basis), epsilon or 0.0, method)
     if found.merge is None:
         return found
-    return replace(
-        found, evaluation=account(portfolio, found.merge, delta=delta, validation=validation)
-    )
+    evaluation = account(portfolio, found.merge, delta=delta, validation=validation)
+    if evaluation.instead:
+        # An earlier draw has used up what a random pick could gain.
+        return solve(
+            portfolio,
+            epsilon=epsilon,
+            accuracy=accuracy,
+            hit_rate=hit_rate,
+            false_alarms=false_alarms,
+            method="lc",
+            basis=basis,
+            delta=delta,
+            validation=validation,
+        )
+    return replace(found, evaluation=evaluation)
 
 
 def export(
@@ -171,6 +177,14 @@ def audit(
 
 
 def add_report(release: Release, case: Case) -> None:
+    """As things stand after the draw, so that its figure is the certificate's."""
     from dpmerge_core.report import content, rendering
 
+    old = case.evaluation
+    case = replace(
+        case,
+        evaluation=account(
+            old.portfolio, old.merge, delta=old.delta, validation=old.scorer.validation
+        ),
+    )
     (release.folder / "internal" / "report.pdf").write_bytes(rendering.pdf(content.blocks(case)))

@@ -35,6 +35,8 @@ class Evaluation:
     accuracy_note: str  # why there is no accuracy, or where it comes from
     warnings: tuple[Notice, ...]
     assumptions: tuple[str, ...]
+    # What the certified figure is for, where an earlier draw leaves the lottery no credit.
+    instead: Merge | None = None
 
     @property
     def accuracy(self) -> float | None:
@@ -64,7 +66,9 @@ class Evaluation:
         """The certified figure for one record, where the headline is for a person with several."""
         if (self.portfolio.records_per_person or 1) == 1:
             return None
-        return merging.certified_figure(self.portfolio.per_record, self.merge, self.delta)
+        return merging.certified_figure(
+            self.portfolio.per_record, self.instead or self.merge, self.delta
+        )
 
     @property
     def all_in(self) -> Figure:

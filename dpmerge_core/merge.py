@@ -138,6 +138,9 @@ def one_shot_terms(models: Sequence[Model], weights: Sequence[float]) -> list[tu
     """Each (weight × sensitivity, σ), if these are independent one-shot releases; else nothing."""
     if any(model.fields.get("mechanism") != "gaussian" for model in models):
         return []
+    # Releases that were scaled differently would not pool as their sensitivities say.
+    if len({model.fields.get("learning_rate") for model in models}) > 1:
+        return []
     revealed = steps.union(model.steps for model in models)
     if len(models) < 2 or len(revealed) != len(models) or steps.shares_noise(revealed):
         return []

@@ -31,12 +31,14 @@ def ask(space: Workspace, question: Question, known: dict[str, str], headline: s
     def change(space: Workspace, answer: object) -> None:
         space.state.assessment.answers[key] = str(answer or "")
         if key in _SIGNING:
-            space.state.assessment.signed_for = headline
+            space.state.assessment.signed_for[key] = headline
 
     def tied(value: object) -> dict[str, Any]:
         return state.bound(f"answer:{space.state.source}:{key}", value, change)
 
     answer = space.state.assessment.answers.get(key, "")
+    if space.state.assessment.signed_for.get(key, headline) != headline:
+        answer = ""
     if question.choices:
         st.pills(label, question.choices, **tied(answer if answer in question.choices else None))
     elif question.kind == "date":

@@ -5,7 +5,8 @@ from typing import Any
 
 import streamlit as st
 
-from dpmerge_core.evaluation import Evaluation, evaluate
+from dpmerge_core import api
+from dpmerge_core.evaluation import Evaluation
 from dpmerge_core.frontier import table
 from dpmerge_core.merge import Merge
 from dpmerge_core.messages import show_epsilon
@@ -18,7 +19,9 @@ from dpmerge_ui.state import Loaded
 
 def pinned(loaded: Loaded, settings: Settings) -> dict[str, Evaluation]:
     return {
-        name: evaluate(loaded.portfolio, merge, delta=settings.delta, validation=loaded.validation)
+        name: api.account(
+            loaded.portfolio, merge, delta=settings.delta, validation=loaded.validation
+        )
         for name, merge in pins.merges(settings, loaded.portfolio).items()
     }
 

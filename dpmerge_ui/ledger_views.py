@@ -174,7 +174,7 @@ def outside_form(dataset: Dataset) -> None:
     with st.form(f"outside:{dataset.name}", border=False):
         note = st.text_input("What was released")
         run = _run_inputs(f"outside:{dataset.name}", None)
-        st.caption("Or, if its steps are not known, its guarantee for the budget's unit:")
+        st.caption("Or, if its steps are not known, its guarantee:")
         with st.container(horizontal=True):
             claim = {
                 key: st.number_input(key, 0.0, None, None, format="%g")
@@ -185,7 +185,11 @@ def outside_form(dataset: Dataset) -> None:
             if dataset.budget and dataset.budget.parts
             else []
         )
-        given = claim if run["noise_multiplier"] is None else run
+        given: dict[str, Any] = claim if run["noise_multiplier"] is None else run
+        if dataset.budget and same_unit(dataset.budget.unit, "person"):
+            given["records_per_person"] = st.number_input(
+                "Records a person (1 if the figure is for a person)", 1, 10_000, None
+            )
         _submitted(
             "Record it",
             lambda: keeping.add_outside(
@@ -193,6 +197,7 @@ def outside_form(dataset: Dataset) -> None:
                 planning.run_from("The outside release", **given),
                 note=note,
                 parts=parts,
+                per_person=bool(given.get("records_per_person")),
             ),
         )
 

@@ -94,11 +94,11 @@ def skipping(portfolio: Portfolio, delta: float) -> None:
         skip = sorted(
             {parties - counted, *(round(share / 19 * (parties - 1)) for share in range(20))}
         )
-        found = [_with_share(model, (parties - k) / counted, delta) for k in skip]
+        found = [_epsilon_if(model, shared, k, delta) for k in skip]
         plots.line(plot, skip, found, model.name, at)
         plot.add_scatter(
             x=[parties - counted],
-            y=[_with_share(model, 1, delta)],
+            y=[own_figure(model, delta).epsilon],
             mode="markers",
             showlegend=False,
             marker={"size": 12, "color": plots.COLOURS[at]},
@@ -113,14 +113,20 @@ def skipping(portfolio: Portfolio, delta: float) -> None:
             yaxis_title="ε",
         )
         st.caption(
-            "The dot is what the metadata states, and what every figure assumes. If all skip it, "
+            "The dot is what the metadata states, and what every figure assumes. The curves have "
+            "as many skip it in each federated ancestor. If all do, "
             "there is no guarantee."
         )
 
 
-def _with_share(model: Model, share: float, delta: float) -> float | None:
+def _epsilon_if(model: Model, shared: list[Model], skipping: int, delta: float) -> float | None:
+    owners = {one.run.key: one.fields for one in shared if one.run}
+
     def changed(run: Run) -> Run:
-        return federated.with_noise_share(run, share) if run == model.run else run
+        if (fields := owners.get(run.key)) is None:
+            return run
+        honest = max(fields["parties"] - skipping, 0)
+        return federated.with_noise_share(run, honest / federated.counted_parties(fields))
 
     found = figures.of_steps(tuple(map(changed, model.steps)), delta)
     return found.epsilon if found.finite else None

@@ -12,6 +12,7 @@ from dpmerge_core.messages import InputError, listing, show_epsilon, show_share
 from dpmerge_core.models import Unscorable, compatibility, scores
 from dpmerge_core.models.scoring import Scorer
 from dpmerge_core.portfolio.values import Portfolio
+from dpmerge_core.release.plan import in_place_of_a_draw
 from dpmerge_core.report import risks
 from dpmerge_core.workspace import weights
 from dpmerge_core.workspace.store import Settings
@@ -21,6 +22,7 @@ EPSILON_HELP = (
     "Certified means that it is a proven upper bound. PLD and RDP are two ways to compute that "
     "bound, so the smaller counts. All figures are rounded up."
 )
+_DRAWN_BEFORE = "An earlier export drew among these models, so a new pick earns no credit. "
 _AWAITED, _ESTIMATED, _EXACT = range(3)
 
 Tile = dict[str, Any]
@@ -63,7 +65,8 @@ def reading(scorer: Scorer, settings: Settings, effort: str = "quick") -> dict[s
         }
         blank = {key: _tile(label, "", "n/a") for key, label in tiles.items()}
         return {**found, **blank, "rank": _EXACT, "sentence": str(error), "failed": True}
-    certified = merging.certified_figure(portfolio, merge, delta)
+    instead = in_place_of_a_draw(portfolio, merge, delta)
+    certified = merging.certified_figure(portfolio, instead or merge, delta)
     stepwise = merging.stepwise_figure(portfolio, merge, certified, delta)
     lottery = merge.method == "rs" and max(merge.weights) < 1
     plotted = stepwise if settings.basis == "stepwise" and stepwise.finite else certified
@@ -71,13 +74,14 @@ def reading(scorer: Scorer, settings: Settings, effort: str = "quick") -> dict[s
     return {
         **found,
         "rank": rank,
-        "certified": _certified(portfolio, certified, settings, lottery),
+        "certified": _certified(portfolio, certified, settings, lottery and not instead),
         "score": score,
         "side": _worst_outcome(portfolio, merge, delta)
         if lottery
         else _stepwise(stepwise, settings),
         "across": plotted.epsilon if certified.finite else None,
-        "sentence": risks.of_merge(portfolio, merge).sentence
+        "sentence": _DRAWN_BEFORE * bool(instead)
+        + risks.of_merge(portfolio, instead or merge).sentence
         if certified.finite
         else _why_no_figure(portfolio, certified, settings),
         "failed": not certified.finite,

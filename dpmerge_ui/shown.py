@@ -6,7 +6,6 @@ import streamlit as st
 
 from dpmerge_core import api
 from dpmerge_core.evaluation import Evaluation
-from dpmerge_core.report import evidence
 from dpmerge_core.report.case import Case
 from dpmerge_core.workspace import weights
 from dpmerge_core.workspace.store import Settings, Workspace
@@ -30,7 +29,7 @@ class Shown:
             state.assessment,
             candidates.pinned(self.loaded, self.settings),
             state.ledger_name,
-            evidence.blocks(audit, self.evaluation),
+            audit,
         )
 
 

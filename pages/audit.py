@@ -32,7 +32,7 @@ with simulated:
             runs = st.number_input("Runs", 1000, hidden_state.MOST_RUNS, hidden_state.RUNS, 100_000)
         fault = st.checkbox(
             "Plant a fault",
-            help="Simulates a quarter of the declared noise, to show that the audit would "
+            help="Simulates a quarter of the declared noise, to see whether the audit would "
             "catch it.",
         )
         if st.button("Run the audit", type="primary"):

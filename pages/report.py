@@ -55,13 +55,15 @@ with right:
         )
     if not case.figure.within(now.settings.target):
         words.warn([f"That is over the target of {now.settings.target:g}. {case.figure.note}"])
-    if case.answers.get("signatory") and case.assessment.signed_for not in ("", headline):
+    if case.outdated:
         words.warn(
             [
-                f"The sign-off was entered for {case.assessment.signed_for}. Enter it again for "
+                f"The sign-off was entered for {min(case.outdated.values())}. Enter it again for "
                 "this figure."
             ]
         )
+    if case.refuted:
+        words.fail(["The audit of this merge contradicts the figure. Do not sign it."])
     done, total = len(case.answers.keys() & assessment.QUESTIONS.keys()), len(assessment.QUESTIONS)
     st.progress(
         done / total, f"{done} of {total} questions answered. The report shows the rest as open."

@@ -11,7 +11,7 @@ from dpmerge_ui import risk_views, shown, words
 now = shown.current()
 case, portfolio, evaluation = now.case(), now.loaded.portfolio, now.evaluation
 options = {"Your merge" if one is evaluation else name: one for name, one in case.options.items()}
-each = {name: risks.of_merge(portfolio, one.merge) for name, one in options.items()}
+each = {name: risks.of_merge(portfolio, one.instead or one.merge) for name, one in options.items()}
 ours = each["Your merge"]
 
 st.subheader(words.plain(ours.sentence), anchor=False)
@@ -46,7 +46,7 @@ for start in range(0, len(cards), 4):
 
 if per_record := evaluation.per_record:
     each[f"For one {portfolio.unit or 'record'}"] = risks.of_merge(
-        portfolio.per_record, evaluation.merge
+        portfolio.per_record, evaluation.instead or evaluation.merge
     )
     st.markdown(
         f"A person has up to {portfolio.records_per_person:,} records here. For one of them, ε "
@@ -63,7 +63,7 @@ with left:
     with st.popover("Set the chances without the model"):
         risk_views.harm_inputs(now.space)
     if is_lottery(evaluation):
-        st.markdown("The figures above are for the draw. The model that you ship is one of these:")
+        st.markdown("The model that you ship is one of these:")
         words.table(*content.outcomes(case))
 with right:
     risk_views.trade_off(each)

@@ -60,7 +60,7 @@ with deleting:
     st.subheader("Delete", anchor=False)
     st.markdown(
         "Removes your uploads and settings from this machine, for good. The ledger "
-        "stays: it holds hashes and training parameters, and no weights or data."
+        "stays: it holds hashes, notes and training parameters, and no weights or data."
     )
     with st.popover("Delete my uploads", icon=":material/delete:"):
         if st.button("Yes, delete them", type="primary"):

@@ -15,7 +15,8 @@ from dpmerge import InputError, Merge
 from dpmerge_core.audit import bounds, membership
 from dpmerge_core.audit.simulation import Simulation
 from dpmerge_core.mean_estimation import Releases
-from dpmerge_core.report import evidence, risks
+from dpmerge_core.report import risks
+from dpmerge_core.report.case import Case
 
 
 def test_clopper_pearson():
@@ -67,9 +68,11 @@ def test_the_amplifying_loss_beats_the_stepwise_figure(tmp_path):
         < result.certified.epsilon
     )
     assert "too low for this loss" in amplified.verdict(result)
-    assert evidence.blocks(amplified, result) and not evidence.blocks(
-        amplified, account(models, "lc", [1, 2])
+    assert (
+        Case(result, audit=amplified).own_audit
+        and not Case(account(models, "lc", [1, 2]), audit=amplified).own_audit
     )
+    assert "not caught" in dpmerge.audit(models, merge, noise_scale=0.25).verdict(result)
 
 
 @pytest.mark.parametrize("every", [1, 4])
@@ -145,3 +148,17 @@ def test_mean_estimation_matches_a_simulation():
         (np.where(rng.random(400_000) < 0.3, quiet, noisy) ** 2).mean(), rel=0.01
     )
     assert by_lc.pld == approx(oracles.gaussian(1 / math.hypot(0.3, 3.5)), rel=1e-5)
+
+
+def test_a_shuffled_epoch_that_was_only_begun_holds_the_canary(tmp_path):
+    models = portfolio(tmp_path, row("a", 2, 0.003, 333, sampling="shuffle"))
+    assert dpmerge.audit(models, Merge("lc", [1]), runs=10_000, noise_scale=0).epsilon > 5
+
+
+def test_one_shot_releases_with_unlike_rates_are_not_pooled(tmp_path):
+    rows = [
+        {"name": n, "mechanism": "gaussian", "sigma": s, "clip": 1, "lr": lr}
+        for n, s, lr in (("a", 2, 1), ("b", 10, 0.01))
+    ]
+    models = portfolio(tmp_path, *rows)
+    assert not dpmerge.audit(models, Merge("lc", [1, 1])).exceeds(account(models))

@@ -50,6 +50,8 @@ def test_the_figure(tmp_path, cells, expected):
     [
         (SERVER | {"unit": ""}, "needs unit"),
         (SERVER | {"noise_added_by": ""}, "needs noise_added_by"),
+        (SHARED | HIDDEN | {"secure_aggregation": "no"}, "sampling is not secret"),
+        (SERVER | {"max_participations": 3, "history_includes_parent": "yes"}, "cannot be split"),
         (SERVER | {"epochs": 5}, "the clients' own training"),
         (SHARED | {"honest_parties": ""}, "needs honest_parties"),
         (SHARED | {"honest_parties": 101}, "contradict"),

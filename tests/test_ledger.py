@@ -10,7 +10,7 @@ from pathlib import Path
 import dp_accounting as dp
 import oracles
 import pytest
-from helpers import account, portfolio, row, save, train
+from helpers import account, codes, portfolio, row, save, train
 from pytest import approx
 
 import dpmerge
@@ -369,3 +369,57 @@ def test_an_export_as_a_parent_brings_its_revealed_steps(tmp_path):
     space = Workspace("one")
     copying.import_portfolio(space, tmp_path / "new" / "runs.csv")
     assert account(space.draft().portfolio).certified == account(found).certified
+
+
+def test_a_seed_is_remembered_across_tables(tmp_path):
+    release = export(models(tmp_path / "1", a={"seed": 0}), [1])
+    shutil.copytree(release.folder, tmp_path / "3" / "v1")
+    for folder, cells in (("2", {}), ("3", {"parent": "v1", "dataset": "renamed"})):
+        with pytest.raises(Refused, match="had the same seed"):
+            export(models(tmp_path / folder, b={"seed": 2**32, **cells}), [1])
+    export(models(tmp_path / "4", b={"seed": 1}), [1])
+    assert (
+        b"scrypt"
+        not in json.dumps(statement.as_json([books.current().find("Patients 2026")])).encode()
+    )
+
+
+def test_a_fine_tune_that_comes_back_without_its_parent(tmp_path):
+    first = export(models(tmp_path / "1", p=0.8, c={"noise_multiplier": 3, "parent": "p"}), [0, 1])
+    alone = models(tmp_path / "2", c=3)
+    assert "changed-metadata" in codes(account(alone))
+    with pytest.raises(Refused, match=r"exported before with ε 6\.5"):
+        export(alone, [1])
+    assert export(alone, [1], acknowledge=["changed-metadata"]).entry > first.entry
+
+
+def test_a_child_does_not_inherit_its_parents_unit(tmp_path):
+    release = export(models(tmp_path / "1", a={"unit": "client"}), [1])
+    with pytest.raises(InputError, match="b: no unit is stated"):
+        models(tmp_path / "2", b={"parent": str(release.folder)})
+
+
+def test_records_per_person_must_agree_across_releases(tmp_path):
+    ledger.register("Patients 2026", epsilon=80, unit="person")
+    export(models(tmp_path / "1", a={"records_per_person": 2}), [1])
+    with pytest.raises(InputError, match="Give the larger"):
+        export(models(tmp_path / "2", b={"records_per_person": 1}), [1])
+    with pytest.raises(Refused, match="cost more than the ledger shows"):
+        export(models(tmp_path / "3", b={"records_per_person": 3}), [1])
+    with pytest.raises(InputError, match="records a person"):
+        keeping.add_outside("Patients 2026", planning.run_from("x", rho=0.1), note="x")
+
+
+def test_a_run_that_turns_out_to_touch_another_part_is_charged_there(tmp_path):
+    ledger.register("Patients 2026", epsilon=9, parts=["jan", "feb"])
+    for part in ("jan", "jan;feb"):
+        export(models(tmp_path, a={"part": part}), [1])
+    assert account_of(part="feb").spent == approx(
+        renyi((1.5, 0.02, 1000), order=account_of(part="feb").budget.order)
+    )
+
+
+def test_earlier_releases_add_up_unless_the_command_is_only_repeated():
+    for earlier, reason in ((2, None), (2, None), (0.5, "found another")):
+        ledger.register("d", epsilon=3, earlier=[(earlier, 1e-6)], reason=reason)
+    assert account_of("d").epsilon == approx(0.5)

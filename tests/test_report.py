@@ -1,6 +1,7 @@
 import io
 import json
 import re
+from dataclasses import replace
 
 import docx
 import oracles
@@ -16,6 +17,8 @@ from dpmerge_core.report import assessment, caveats, comparison, content, render
 from dpmerge_core.report.assessment import Action, Assessment, Baseline, RegisteredRisk
 from dpmerge_core.report.blocks import OPEN
 from dpmerge_core.report.case import Case
+from dpmerge_core.workspace.store import Settings
+from dpmerge_ui import readings
 
 ODD = 'Zoë <b>#1</b> $x$ _a_ *b* @c \\d "e" #panic()'
 
@@ -78,12 +81,13 @@ def test_the_figure_to_sign_can_be_recomputed_from_the_annex(two, policy, sigmas
 
 def test_a_sign_off_does_not_carry_over_to_another_figure(two):
     first = Case(account(two, "lc", [1, 0, 0]))
-    signed = Assessment({"signatory": "The controller"}, signed_for=first.headline)
+    signed = Assessment({"signatory": "The controller", "decision": "Release"})
+    signed.signed_for = dict.fromkeys(signed.answers, first.headline)
     for weights, carried in (([1, 0, 0], True), ([1, 1, 0], False)):
         summary = pages(
             rendering.pdf(content.blocks(Case(account(two, "lc", weights), None, signed)))
         )[0]
-        assert ("The controller" in summary) == carried
+        assert ("The controller" in summary) == ("Decision Release" in summary) == carried
 
 
 def test_answers_switch_caveats_on_and_off(two):
@@ -153,3 +157,31 @@ def test_the_command_and_the_export(tmp_path, trio, cli):
         ]
     )
     assert cli("report", *merge, "--out", tmp_path / "r.html")[0] == 2
+
+
+def test_an_audit_that_contradicts_the_figure_is_on_the_first_page(two):
+    result = account(two, "lc", [1, 0, 0])
+    planted = dpmerge.audit(two, result.merge, runs=20_000, noise_scale=0.25)
+    for audit, refuted in ((planted, False), (replace(planted, noise_scale=1.0), True)):
+        assert (
+            "DO NOT SIGN" in pages(rendering.pdf(content.blocks(Case(result, audit=audit))))[0]
+        ) == refuted
+
+
+def test_after_a_draw_every_figure_drops_the_lotterys_credit(tmp_path, trio):
+    models = dpmerge.load_portfolio(trio)
+    dpmerge.export(models, dpmerge.Merge("rs", [1, 1, 0]), tmp_path / "first", report=False)
+    again, loose = account(models, "rs", [999, 0, 1]), account(models, "lc", [0, 0, 1])
+    settings = Settings(1.0, "rs", {"strict": 0.999, "loose": 0.001})
+    shown = readings.reading(again.scorer, settings)
+    assert again.certified == loose.certified and Case(again).headline == Case(loose).headline
+    assert shown["across"] == loose.certified.epsilon and shown["sentence"].endswith(
+        Case(loose).risk.sentence
+    )
+    release = dpmerge.export(models, again.merge, tmp_path / "second")
+    summary = pages((release.folder / "internal/report.pdf").read_bytes())[0]
+    assert f"ε {show_epsilon(release.certified.epsilon)} at δ" in summary
+    data = dpmerge.load_validation(trio / "validation.csv")
+    assert dpmerge.solve(
+        models, epsilon=1.2, method="rs", validation=data
+    ).evaluation.certified.within(1.2)

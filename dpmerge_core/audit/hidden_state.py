@@ -69,6 +69,11 @@ class Audit:
                 f"{found}. There is no certified figure to test, and the simulation's noise is "
                 "independent."
             )
+        if self.noise_scale < 1:
+            return (
+                f"{found}. The planted fault is not caught: that is still within the certified "
+                f"{certified}."
+            )
         if stepwise is not None and self.epsilon > stepwise:
             return (
                 f"{found}. That is above the step-wise estimate of {show_epsilon(stepwise)}, which "

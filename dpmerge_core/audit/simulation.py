@@ -94,7 +94,9 @@ class Simulation:
                 else (phase.sample_rate, 1)
             )
             period *= self.every
-            draws[rate, size] += run.group * ((at + phase.steps) // period - at // period)
+            draws[rate, size] += run.group * (
+                math.ceil((at + phase.steps) / period) - math.ceil(at / period)
+            )
             at += phase.steps
         return Stretch(
             draws, math.sqrt(variance), reach * max(1 - run.group / self.size, 0) * pushing

@@ -39,7 +39,15 @@ def add(args: Namespace) -> int:
         "rho",
     )
     run = planning.run_from("The outside release", **{key: getattr(args, key) for key in keys})
-    return _entered(keeping.add_outside(args.dataset, run, note=args.note, parts=args.part))
+    return _entered(
+        keeping.add_outside(
+            args.dataset,
+            run,
+            note=args.note,
+            parts=args.part,
+            per_person=bool(args.records_per_person),
+        )
+    )
 
 
 def correct(args: Namespace) -> int:

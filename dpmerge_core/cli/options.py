@@ -85,7 +85,8 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument("--epsilon", type=float, help="the target: refuse a merge that misses it")
     export.add_argument(
         "--acknowledge", action="append", default=[],
-        choices=["stepwise-only", "over-target-draw", "poisson-sampling", "other-dataset"],
+        choices=["stepwise-only", "over-target-draw", "poisson-sampling", "other-dataset",
+                 "changed-metadata"],
         help="accept a caveat; it is written to the record",
     )  # fmt: skip
 

@@ -34,8 +34,12 @@ class Dataset:
     shares: dict[int, float] = field(
         default_factory=dict
     )  # of the fullest part, after each of them
-    revealed: dict[str, list[Run]] = field(default_factory=lambda: defaultdict(list))
-    requests: dict[str, Entry] = field(default_factory=dict)
+    # By key: each run as far as it was revealed, and the parts that it was charged to.
+    revealed: dict[str, list[tuple[Run, set[str]]]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
+    requests: dict[tuple[str, float | None, float], Entry] = field(default_factory=dict)
+    records_per_person: set[int] = field(default_factory=set)  # that exports have stated
     voided: set[int] = field(default_factory=set)
     _registered_at: int = 0
 
@@ -56,10 +60,15 @@ class Dataset:
         elif body["kind"] in ("export", "outside"):
             self.charges[entry.number] = charge_from_json(body["charge"])
             self._spend(entry.number)
-            for run in map(run_from_json, body["revealed"] if body["kind"] == "export" else ()):
-                self.revealed[run.key].append(run)
             if body["kind"] == "export":
-                self.requests[body["request"]] = entry
+                self._reveal(entry)
+
+    def _reveal(self, entry: Entry) -> None:
+        body = entry.body
+        for run in map(run_from_json, body["revealed"]):
+            self.revealed[run.key].append((run, set(body["charge"]["parts"].get(run.key, ()))))
+        self.requests[body["request"], body["certified"], body["delta"]] = entry
+        self.records_per_person.update(filter(None, [body["records_per_person"]]))
 
     def _settle(self) -> None:
         if self.budget is None:

@@ -32,7 +32,12 @@ _SCHEMA = (
     "CREATE TABLE draws (request TEXT PRIMARY KEY, drawn TEXT NOT NULL, "
     "first INTEGER NOT NULL, created TEXT NOT NULL)",
     "CREATE TABLE draw_runs (request TEXT, run_key TEXT, PRIMARY KEY (run_key, request))",
-    "CREATE TABLE releases (fingerprint TEXT, request TEXT, PRIMARY KEY (fingerprint, request))",
+    # epsilon is the model's own, at δ = 1e-5.
+    "CREATE TABLE releases (fingerprint TEXT, request TEXT, epsilon REAL, "
+    "PRIMARY KEY (fingerprint, request))",
+    # Slow hashes of the revealed runs' seeds. They are in no entry, so no exported log has them.
+    "CREATE TABLE seeds (digest TEXT, dataset TEXT, run_key TEXT, "
+    "PRIMARY KEY (digest, dataset, run_key))",
 )
 
 

@@ -61,7 +61,10 @@ def register(
     typical: Run | None = None,
     reason: str | None = None,
 ) -> Entry:
-    """`earlier` are releases known only by an (ε, δ). Changing a budget needs a `reason`."""
+    """`earlier` are releases known only by an (ε, δ). They add to any given before.
+
+    Changing a budget needs a `reason`.
+    """
     dataset, unit = clean(dataset, "The dataset's name"), clean(unit, "The unit")
     if not (0 < epsilon < 1e6 and 1e-100 <= delta < 1):
         raise InputError(
@@ -89,10 +92,18 @@ def register(
                 budget,
                 order=old.order if found.charges else order,
                 parts=(*old.parts, *_distinct(parts, old.parts)),
-                earlier_epsilon=before[0] or old.earlier_epsilon,
-                earlier_delta=before[1] or old.earlier_delta,
+                earlier_epsilon=before[0] + old.earlier_epsilon,
+                earlier_delta=before[1] + old.earlier_delta,
             )
-            if budget == old and not reason:
+            # A pipeline may run the same command again.
+            repeated = before in ((0, 0), (old.earlier_epsilon, old.earlier_delta))
+            unchanged = (
+                replace(
+                    budget, earlier_epsilon=old.earlier_epsilon, earlier_delta=old.earlier_delta
+                )
+                == old
+            )
+            if repeated and unchanged and not reason:
                 return next(
                     entry for entry in reversed(found.entries) if entry.body["kind"] == "budget"
                 )
@@ -120,13 +131,23 @@ def add_parts(dataset: str, parts: Sequence[str]) -> Entry:
         return database.append(db, {"kind": "parts", "dataset": found.name, "parts": new})
 
 
-def add_outside(dataset: str, run: Run, *, note: str, parts: Sequence[str] = ()) -> Entry:
-    """A release that has happened is recorded even where it passes the budget."""
+def add_outside(
+    dataset: str, run: Run, *, note: str, parts: Sequence[str] = (), per_person: bool = False
+) -> Entry:
+    """A release that has happened is recorded even where it passes the budget.
+
+    `per_person` says that the run's group size was stated, and not left at its default.
+    """
     run = replace(run, key=secrets.token_hex(16))
     with database.transaction() as db:
         found = known(books.read(db), dataset)
         charge = Charge(((run,),), (1.0,), {run.key: parts_of(found, parts)})
         unit = found.budget.unit if found.budget else min(found.units, default="record")
+        if same_unit(unit, "person") and not per_person:
+            raise InputError(
+                f"The budget of {quoted(found.name)} is for a person. Give the records a person (1 "
+                "if this figure is for a person already)."
+            )
         body = {
             "note": clean(note, "What was released", 2000),
             "unit": unit,

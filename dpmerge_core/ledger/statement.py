@@ -32,6 +32,17 @@ def standing(dataset: Dataset) -> list[str]:
         )
     else:
         lines.append(f"The budget is ε {budget.epsilon:g} at δ = {delta:g}, for one {budget.unit}.")
+    if budget and (budget.earlier_epsilon or budget.earlier_delta):
+        lines.append(
+            f"Earlier releases take ε {budget.earlier_epsilon:g} and δ "
+            f"{budget.earlier_delta:g} of it."
+        )
+    if len(counts := dataset.records_per_person) > 1:
+        lines.append(
+            f"Releases were charged for {listing(sorted(counts))} records a person. If the largest "
+            "number holds for all, "
+            "the spending below is too small, and the budget is not guaranteed."
+        )
     for part, account in dataset.accounts.items():
         about = f"Part {part}: " if part else ""
         if account.over:

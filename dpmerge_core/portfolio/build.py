@@ -256,4 +256,5 @@ class _Builder:
             assumptions=tuple(one.assumptions),
             notices=tuple(one.notices),
             sampling_assumed=one.sampling_assumed,
+            seed_digests=lambda: seeds.digests_in(one.fields),
         )

@@ -181,6 +181,13 @@ def common_value(trainings: list[Training], column: str) -> str | None:
             f"The models name different values for {column}: {listing(sides)}. An ε holds for one "
             f"{column}, so load them as separate portfolios, or correct the {column} column."
         )
+    silent = [one.name for one in trainings if one.run and column not in one.fields]
+    if column == "unit" and silent and groups.keys() - {"record"}:
+        raise InputError(
+            f"{listing(silent)}: no unit is stated, and another model's is "
+            f"{quoted(next(iter(groups.values()))[0][1])}. "
+            "DP-SGD usually clips single records, and the two do not mix. Fill in the unit column."
+        )
     return next((group[0][1] for group in groups.values()), None)
 
 

@@ -69,6 +69,11 @@ def run_of(
             f"{where}: honest_parties, parties and noise_added_by contradict each other. "
             "Correct them."
         )
+    if fields.get("secret_sampling") and not fields["secure_aggregation"]:
+        raise InputError(
+            f"{where}: without secure aggregation it shows who sent an update, so sampling is not "
+            "secret. Clear secret_sampling."
+        )
     honest, parties = counted_parties(fields), fields["parties"]
     notes.append(
         f"At least {honest} of {parties} parties added their share of the noise in every round. "
@@ -101,6 +106,11 @@ def _rounds(key: str, fields: Fields, where: str) -> tuple[Run, list[str]]:
     sigma, rounds = fields["noise_multiplier"], fields["rounds"]
     if rounds > MAX_STEPS:
         raise InputError(f"{where}: over {MAX_STEPS:,} rounds is past the limit. Check it.")
+    if "max_participations" in fields and fields.get("history_includes_parent"):
+        raise InputError(
+            f"{where}: max_participations cannot be split between a model and its parent. Give its "
+            "own rounds, and clear history_includes_parent."
+        )
     if not fields.get("secret_sampling"):
         taken = min(rounds, fields.get("max_participations") or rounds)
         note = (

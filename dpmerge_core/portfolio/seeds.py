@@ -2,7 +2,9 @@
 
 import contextlib
 import hashlib
+from collections.abc import Mapping
 from functools import lru_cache
+from typing import Any
 
 RESEED = (
     "To retrain, seed only the initial weights, then call torch.seed() before each run, "
@@ -32,3 +34,8 @@ def digest(seed: str) -> str:
     return (
         "scrypt:" + hashlib.scrypt(secret, salt=b"dpmerge seed", n=2**14, r=8, p=1, dklen=12).hex()
     )
+
+
+def digests_in(fields: Mapping[str, Any]) -> set[str]:
+    stated = [digest(fields["seed"])] if "seed" in fields else []
+    return {*stated, *fields.get("seed_digest", "").split()}

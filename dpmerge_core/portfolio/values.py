@@ -1,7 +1,7 @@
 """A checked portfolio. It refers to files and holds no tensors."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +25,8 @@ class Model:
     assumptions: tuple[str, ...]
     notices: tuple[Notice, ...]
     sampling_assumed: bool
+    # Called only for an export, since the digests are slow to compute.
+    seed_digests: Callable[[], set[str]] = set
 
     def __repr__(self) -> str:
         return f"Model({self.name!r})"

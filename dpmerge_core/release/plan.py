@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dpmerge_core import merge as merging
 from dpmerge_core import steps
 from dpmerge_core.evaluation import STEPWISE_CAVEAT, Evaluation
+from dpmerge_core.ledger.books import name_key
+from dpmerge_core.merge import Merge
 from dpmerge_core.messages import InputError, Notice, listing, show_epsilon, show_share
-from dpmerge_core.portfolio.values import Model
+from dpmerge_core.portfolio import seeds
+from dpmerge_core.portfolio.values import Model, Portfolio
 from dpmerge_core.release import registry
 from dpmerge_core.release.registry import Registry
 from dpmerge_core.release.spending import Spending, spending
@@ -16,7 +19,8 @@ from dpmerge_core.release.spending import Spending, spending
 REPEATED_DRAW = Notice(
     "repeated_draw",
     "An earlier export already drew among these models, with other weights. The ε of a random "
-    "pick holds for one draw only, so this export would certify just the drawn model's own ε.",
+    "pick holds for one draw only, so the figure is the drawn model's own ε, and until the draw "
+    "the least private one's.",
 )
 
 
@@ -41,13 +45,37 @@ def is_lottery(evaluation: Evaluation) -> bool:
     return evaluation.merge.method == "rs" and sum(w > 0 for w in evaluation.merge.weights) > 1
 
 
-def history_warnings(evaluation: Evaluation) -> tuple[Notice, ...]:
-    """What this installation's earlier exports mean for the figure."""
-    models, _ = evaluation.merge.chosen(evaluation.portfolio)
-    if not all(model.file for model in models):
-        return ()
+def in_place_of_a_draw(portfolio: Portfolio, merge: Merge, delta: float) -> Merge | None:
+    """After an earlier draw among these steps: the drawn model, or until then the costliest."""
+    models, weights = merge.chosen(portfolio)
+    if merge.method != "rs" or len(models) < 2 or not all(model.file for model in models):
+        return None
     with registry.opened() as record:
-        return _history(evaluation, record)[1]
+        stored = record.stored_draw(registry.request_id("rs", models, weights))
+        if stored.first if stored else not record.drawn_among(portfolio, models):
+            return None
+    possible = [m for m in models if not stored or registry.fingerprint_of(m) == stored.fingerprint]
+    own = {model: merging.own_figure(model, delta).epsilon for model in possible}
+    worst = max(own, key=lambda model: math.inf if own[model] is None else own[model] or 0.0)
+    return merging.merge_of(portfolio, "lc", {worst: 1.0})
+
+
+def with_history(evaluation: Evaluation) -> Evaluation:
+    """Adds what this installation's earlier exports mean for the figure."""
+    portfolio, delta = evaluation.portfolio, evaluation.delta
+    if not all(model.file for model in evaluation.merge.chosen(portfolio)[0]):
+        return evaluation
+    with registry.opened() as record:
+        evaluation = replace(
+            evaluation, warnings=(*evaluation.warnings, *_history(evaluation, record)[1])
+        )
+    if instead := in_place_of_a_draw(portfolio, evaluation.merge, delta):
+        return replace(
+            evaluation,
+            certified=merging.certified_figure(portfolio, instead, delta),
+            instead=instead,
+        )
+    return evaluation
 
 
 def plan_export(
@@ -104,7 +132,14 @@ def plan_export(
         )
         optional.append(Notice("poisson-sampling", message))
     spent = spending(evaluation, record, dataset)
-    required += filter(None, [spent.doubt])
+    required += filter(None, [spent.doubt, *(w for w in warnings if w.code == "changed-metadata")])
+    if not refusal and (reused := record.reusing_seeds(portfolio, models, name_key(spent.name))):
+        refusal = (
+            f"{listing(reused)}: a run that was exported before had the same seed, and two such "
+            "models together have "
+            "no ε. If it was the same run, list both checkpoints in one table, with one run_id. "
+            f"{seeds.RESEED}"
+        )
     return Plan(refusal, tuple(required), tuple(optional), warnings, spent)
 
 
@@ -113,6 +148,14 @@ def _history(evaluation: Evaluation, record: Registry) -> tuple[str | None, tupl
     models, weights = evaluation.merge.chosen(portfolio)
     request = registry.request_id(evaluation.merge.method, models, weights)
     warnings = []
+    for model in models:
+        if before := record.costlier_before(model):
+            message = (
+                f"{model.name} was exported before with ε {show_epsilon(before)} at δ = 1e-5, and "
+                "its metadata now gives "
+                "less. If a parent or some steps are missing here, this figure is too small."
+            )
+            warnings.append(Notice("changed-metadata", message))
     outcomes: list[Sequence[Model]] = [models]
     if is_lottery(evaluation):
         stored = record.stored_draw(request)

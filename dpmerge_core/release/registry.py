@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import math
 import secrets
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from dpmerge_core.accounting import figures
 from dpmerge_core.ledger import database
 from dpmerge_core.portfolio.certified import KEYED
 from dpmerge_core.portfolio.values import Model, Portfolio
@@ -141,8 +143,44 @@ class Registry:
         ]
 
     def record(self, request: str, revealed: Sequence[Model]) -> None:
-        rows = [(fingerprint_of(model), request) for model in revealed]
-        self.db.executemany("INSERT OR IGNORE INTO releases VALUES (?, ?)", rows)
+        rows = [(fingerprint_of(model), request, _own_epsilon(model)) for model in revealed]
+        self.db.executemany("INSERT OR IGNORE INTO releases VALUES (?, ?, ?)", rows)
+
+    def costlier_before(self, model: Model) -> float | None:
+        """The larger ε that these very weights had in an earlier export, if any."""
+        query = "SELECT max(epsilon) FROM releases WHERE fingerprint = ?"
+        (before,) = self.db.execute(query, (fingerprint_of(model),)).fetchone()
+        return before if before and _own_epsilon(model) < 0.99 * before else None
+
+    def _seeds(self, portfolio: Portfolio, models: Sequence[Model]) -> list[tuple[Model, str, str]]:
+        """Each (model, seed digest, run key) of these models' runs and their ancestors'."""
+        keys, runs = self.run_keys(portfolio), {run.key for model in models for run in model.steps}
+        owners = ((m, m.run.key) for m in portfolio.models if m.run and m.run.key in runs)
+        return [(m, digest, keys[run]) for m, run in owners for digest in m.seed_digests()]
+
+    def keep_seeds(self, portfolio: Portfolio, revealed: Sequence[Model], dataset: str) -> None:
+        rows = [(digest, dataset, key) for _, digest, key in self._seeds(portfolio, revealed)]
+        self.db.executemany("INSERT OR IGNORE INTO seeds VALUES (?, ?, ?)", rows)
+
+    def reusing_seeds(
+        self, portfolio: Portfolio, models: Sequence[Model], dataset: str
+    ) -> list[str]:
+        """Those whose seed another revealed run had, from this dataset or among their ancestors."""
+        keys = self.run_keys(portfolio)
+        ours, found = {keys[run.key] for model in models for run in model.steps}, []
+        for model, digest, key in self._seeds(portfolio, models):
+            rows = self.db.execute("SELECT dataset, run_key FROM seeds WHERE digest = ?", (digest,))
+            if any(
+                other != key and (where == dataset or other in ours)
+                for where, other in rows.fetchall()
+            ):
+                found.append(model.name)
+        return list(dict.fromkeys(found))
+
+
+def _own_epsilon(model: Model) -> float:
+    found = figures.of_steps(model.steps, figures.DEFAULT_DELTA).epsilon
+    return math.inf if found is None else found
 
 
 def _anchors(portfolio: Portfolio) -> Iterator[tuple[str, int, Run]]:

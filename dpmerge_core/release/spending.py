@@ -13,7 +13,7 @@ from dpmerge_core.ledger.charges import Charge, newly_revealed, stored_run
 from dpmerge_core.ledger.database import Entry
 from dpmerge_core.messages import InputError, Notice, listing, quoted, show_spent
 from dpmerge_core.portfolio.units import same_unit
-from dpmerge_core.portfolio.values import Model
+from dpmerge_core.portfolio.values import Model, Portfolio
 from dpmerge_core.release import registry
 from dpmerge_core.release.registry import Registry
 from dpmerge_core.steps import Steps
@@ -63,18 +63,6 @@ def spending(evaluation: Evaluation, record: Registry, dataset: str | None) -> S
     name = known.name if known else name
     sets, chances = _outcomes(evaluation, record)
     keyed = [_keyed(one, keys) for one in sets]
-    fresh = tuple(
-        tuple(
-            filter(
-                None,
-                (
-                    newly_revealed(run, known.revealed.get(run.key, ()) if known else ())
-                    for run in one
-                ),
-            )
-        )
-        for one in keyed
-    )
     involved = {run.key for one in sets for run in one}
     parts: dict[str, list[str]] = {}
     for model in (m for m in portfolio.models if m.run and m.run.key in involved):
@@ -82,6 +70,7 @@ def spending(evaluation: Evaluation, record: Registry, dataset: str | None) -> S
         named, key = keeping.parts_of(known, model.fields.get("part", ())), keys[model.run.key]
         # A checkpoint that names no part may have seen them all.
         parts[key] = sorted({*named, *parts.get(key, ())}) if named and parts.get(key) != [] else []
+    fresh = tuple(_new_steps(one, known, parts) for one in keyed)
     charge = Charge(fresh, tuple(chances), {key: named for key, named in parts.items() if named})
     others = [d for d in found.datasets.values() if d is not known and d.budget]
     plan = Spending(name, known, charge, keys, doubt=_doubt(name, known, others, keyed))
@@ -92,6 +81,22 @@ def spending(evaluation: Evaluation, record: Registry, dataset: str | None) -> S
             f"The budget of {quoted(name)} is for one {budget.unit}, but this ε is for one "
             f"{portfolio.protected}. "
             "Set unit, or records_per_person, in the runs table."
+        )
+    records, before = _stated_records(portfolio), known.records_per_person
+    if records and before and records < max(before):
+        raise InputError(
+            f"An earlier release from {quoted(name)} had up to {max(before):,} records a person, "
+            "and these models say "
+            f"{records:,}. Give the larger records_per_person."
+        )
+    if records and before and records > min(before):
+        return replace(
+            plan,
+            over_budget=(
+                f"Earlier releases from {quoted(name)} were charged for {min(before):,} records a "
+                f"person. With {records:,}, "
+                "they cost more than the ledger shows, so the budget may not hold."
+            ),
         )
     if all(account.allows(charge) for account in known.accounts.values()):
         return plan
@@ -105,6 +110,26 @@ def spending(evaluation: Evaluation, record: Registry, dataset: str | None) -> S
         over_budget=f"This export would pass the budget of ε {budget.epsilon:g}. "
         f"{plan.sentence}{why}",
     )
+
+
+def _new_steps(revealed: Steps, known: Dataset | None, parts: dict[str, list[str]]) -> Steps:
+    """Steps that were charged to fewer parts than they are now said to touch are new again."""
+    found = []
+    for run in revealed:
+        ours, earlier = (
+            set(parts.get(run.key, ())),
+            known.revealed.get(run.key, ()) if known else (),
+        )
+        found.append(
+            newly_revealed(
+                run, [old for old, theirs in earlier if not theirs or (ours and ours <= theirs)]
+            )
+        )
+    return tuple(filter(None, found))
+
+
+def _stated_records(portfolio: Portfolio) -> int | None:
+    return None if same_unit(portfolio.unit or "record", "person") else portfolio.records_per_person
 
 
 def _outcomes(evaluation: Evaluation, record: Registry) -> tuple[list[Steps], Sequence[float]]:
@@ -161,15 +186,20 @@ def enter(
 ) -> Entry:
     """A repeated export finds its earlier entry, and spends nothing."""
     record.record(request, released)
-    if plan.dataset and request in plan.dataset.requests and not any(plan.charge.outcomes):
-        return plan.dataset.requests[request]
     portfolio = evaluation.portfolio
+    record.keep_seeds(portfolio, released, name_key(plan.name))
+    same = plan.dataset and plan.dataset.requests.get(
+        (request, certified.epsilon, evaluation.delta)
+    )
+    if same and not any(plan.charge.outcomes):
+        return same
     revealed = _keyed(steps.union(model.steps for model in released), plan.keys)
     relatives = [m for m in portfolio.with_ancestors(list(released)) if m.checkpoint]
     return database.append(record.db, {
         "kind": "export",
         "dataset": plan.name,
         "unit": portfolio.protected,
+        "records_per_person": _stated_records(portfolio),
         "request": request,
         "method": method,
         "delta": evaluation.delta,

@@ -163,8 +163,8 @@ class Assessment:
     baselines: Annotated[list[Baseline], Field(max_length=MOST_ROWS)] = field(default_factory=list)
     # Each harm's chance without the model.
     harms: dict[str, Annotated[float, Field(gt=0, le=1)]] = field(default_factory=dict)
-    # The figure that stood when the sign-off was last edited.
-    signed_for: Text = ""
+    # For each answer of the sign-off, the figure that stood when it was entered.
+    signed_for: dict[str, Text] = field(default_factory=dict)
 
 
 def level(likelihood: str, severity: str) -> str | None:

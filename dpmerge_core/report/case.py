@@ -1,22 +1,20 @@
 """All that a report is about, and the one figure in it that someone signs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from dpmerge_core import merge as merging
 from dpmerge_core import steps
 from dpmerge_core.accounting import risk
 from dpmerge_core.accounting.figures import Figure
+from dpmerge_core.audit import hidden_state
+from dpmerge_core.audit.hidden_state import Audit
 from dpmerge_core.evaluation import Evaluation
-from dpmerge_core.merge import Merge
 from dpmerge_core.messages import show_epsilon
 from dpmerge_core.release.certificate import Statement
 from dpmerge_core.release.export import statement_of
-from dpmerge_core.release.plan import REPEATED_DRAW
 from dpmerge_core.report import caveats, risks
 from dpmerge_core.report.assessment import YES, Assessment
-from dpmerge_core.report.blocks import Block
 
 PROPOSED = "The proposed merge"
 
@@ -28,11 +26,34 @@ class Case:
     assessment: Assessment = field(default_factory=Assessment)
     pinned: Mapping[str, Evaluation] = field(default_factory=dict)
     dataset: str | None = None
-    evidence: Sequence[Block] = ()  # an audit's result
+    audit: Audit | None = None
 
     @cached_property
-    def answers(self) -> dict[str, str]:
+    def _given(self) -> dict[str, str]:
         return caveats.answers(self.assessment, self.evaluation)
+
+    @cached_property
+    def outdated(self) -> dict[str, str]:
+        """The parts of the sign-off that were entered for another figure, with that figure."""
+        signed = self.assessment.signed_for.items()
+        return {
+            key: figure for key, figure in signed if key in self._given and figure != self.headline
+        }
+
+    @property
+    def answers(self) -> dict[str, str]:
+        return {key: answer for key, answer in self._given.items() if key not in self.outdated}
+
+    @property
+    def own_audit(self) -> Audit | None:
+        """None unless it was of this very merge."""
+        same = self.audit and self.audit.about == hidden_state.subject(self.evaluation)
+        return self.audit if same else None
+
+    @property
+    def refuted(self) -> bool:
+        audit = self.own_audit
+        return bool(audit and audit.noise_scale == 1 and audit.exceeds(self.evaluation))
 
     @property
     def options(self) -> dict[str, Evaluation]:
@@ -41,9 +62,9 @@ class Case:
 
     @property
     def basis(self) -> str:
-        if self.answers.get("counts_tuning") == YES:
+        if self._given.get("counts_tuning") == YES:
             return "all-in"
-        return "repeated draw" if REPEATED_DRAW in self.evaluation.warnings else "certified"
+        return "repeated draw" if self.evaluation.instead else "certified"
 
     @cached_property
     def statement(self) -> Statement | None:
@@ -56,16 +77,7 @@ class Case:
                 if evaluation.all_in.finite
                 else None
             )
-        if self.basis == "repeated draw":
-            own = {
-                m: merging.own_figure(m, evaluation.delta).epsilon
-                for m in evaluation.merge.chosen(portfolio)[0]
-            }
-            worst = max(own, key=lambda model: own[model] or 0.0)
-            alone = Merge("lc", [model is worst for model in portfolio.models])
-            evaluation = replace(
-                evaluation, merge=alone, certified=merging.own_figure(worst, evaluation.delta)
-            )
+        evaluation = replace(evaluation, merge=evaluation.instead or evaluation.merge)
         return statement_of(evaluation) if evaluation.certified.finite else None
 
     @cached_property

@@ -6,7 +6,16 @@ from dpmerge_core import merge as merging
 from dpmerge_core.ledger import books, statement
 from dpmerge_core.messages import show_epsilon, show_risk, show_share
 from dpmerge_core.release.plan import is_lottery
-from dpmerge_core.report import annex, assessment, caveats, charts, comparison, context, risks
+from dpmerge_core.report import (
+    annex,
+    assessment,
+    caveats,
+    charts,
+    comparison,
+    context,
+    evidence,
+    risks,
+)
 from dpmerge_core.report.blocks import OPEN, Block, bullets, fields, image, table
 from dpmerge_core.report.case import Case
 
@@ -19,7 +28,7 @@ _BASES = {
     "all-in": "It is the all-in bound, which covers every input model, since your policy counts "
     "the choice among them.",
     "repeated draw": "An earlier export drew among these models, so it is the bound for the least "
-    "private outcome.",
+    "private outcome, or once it is drawn for that model.",
 }
 _GROUPS_A_TABLE = 5
 
@@ -33,7 +42,7 @@ def blocks(case: Case) -> list[Block]:
         *_risk(case),
         *_options(case, compared),
         *_dataset(case),
-        *case.evidence,
+        *evidence.blocks(case.own_audit, case.evaluation),
         *annex.blocks(case),
     ]
 
@@ -41,7 +50,7 @@ def blocks(case: Case) -> list[Block]:
 def _brief(text: str, most: int) -> str:
     """The summary has one page. The whole answer follows it."""
     text = " ".join(text.split())
-    return text if len(text) <= most else f"{text[: most - 1]}…"
+    return text if len(text) <= most else f"{text[:most].rpartition(' ')[0] or text[:most]} …"
 
 
 def _summary(case: Case, compared: comparison.Comparison) -> list[Block]:
@@ -68,7 +77,7 @@ def _summary(case: Case, compared: comparison.Comparison) -> list[Block]:
             else f", against {metric.show(compared.no_model)} with no model"
         )
     doubts = [_brief(warning.message, 190) for warning in evaluation.warnings[:2]]
-    if is_lottery(evaluation):
+    if is_lottery(evaluation) and not evaluation.instead:
         worst = max(
             merging.own_figure(m, evaluation.delta).epsilon or 0.0
             for m in evaluation.merge.chosen(evaluation.portfolio)[0]
@@ -84,19 +93,25 @@ def _summary(case: Case, compared: comparison.Comparison) -> list[Block]:
         )
     unanswered = len(assessment.QUESTIONS.keys() - given.keys())
     doubts.append(
-        "The figure covers this one release. The following pages list "
-        f"{len(caveats.caveats(given, evaluation))} things that it does not cover"
-        + (f" and {len(evaluation.warnings)} warning(s)" if evaluation.warnings else "")
+        "The figure covers this one release. The assessment lists what it does not cover"
+        + (", and every warning in full" if evaluation.warnings else "")
         + (
-            f", and {unanswered} of the {len(assessment.QUESTIONS)} questions are open."
+            f". {unanswered} of its {len(assessment.QUESTIONS)} questions are open."
             if unanswered
             else "."
         )
     )
     signed = ", ".join(filter(None, (given.get(key) for key in ("signatory", "signed_on"))))
-    if signed and case.assessment.signed_for not in ("", case.headline):
-        signed = (
-            f"{OPEN} for this figure. The sign-off was entered for {case.assessment.signed_for}."
+    if case.outdated:
+        doubts.insert(
+            0,
+            f"A sign-off was entered for {min(case.outdated.values())}. It does not hold for "
+            "this figure.",
+        )
+    if case.refuted and case.audit:
+        meaning = (
+            f"DO NOT SIGN: an audit found ε to be at least {case.audit.epsilon:g}, which "
+            "contradicts this figure."
         )
     return [
         Block("title", _brief(given.get("title", "Privacy of a machine-learning model"), 80)),
@@ -185,13 +200,16 @@ def _register(case: Case) -> list[Block]:
 
 def _risk(case: Case) -> list[Block]:
     evaluation, portfolio = case.evaluation, case.evaluation.portfolio
-    each = {name: risks.of_merge(portfolio, one.merge) for name, one in case.options.items()}
+    each = {
+        name: risks.of_merge(portfolio, one.instead or one.merge)
+        for name, one in case.options.items()
+    }
     each[next(iter(each))] = case.risk
     if evaluation.per_record:
         each = {
             **each,
             f"For one {portfolio.unit or 'record'}": risks.of_merge(
-                portfolio.per_record, evaluation.merge
+                portfolio.per_record, evaluation.instead or evaluation.merge
             ),
         }
     rows = risks.attack_rows(list(each.values()), case.assessment.harms)

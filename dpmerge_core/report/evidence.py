@@ -18,8 +18,7 @@ def rows(audit: Audit, evaluation: Evaluation) -> list[list[str]]:
 
 
 def blocks(audit: Audit | None, evaluation: Evaluation) -> list[Block]:
-    """Nothing, unless the audit was of this very merge."""
-    if audit is None or audit.about != hidden_state.subject(evaluation):
+    if audit is None:
         return []
     return [
         Block("heading", "An audit of the figure"),
