@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 from riskcal import analysis
-from scipy import optimize, special, stats
+from scipy import optimize, stats
 
 import dpmerge
 from dpmerge_core.accounting import risk
@@ -37,17 +37,26 @@ def test_a_gaussian_mechanism_has_a_closed_form(mu, false_alarms):
 @pytest.mark.parametrize("phase", [(1.5, 0.02, 1000), (0.7, 0.01, 50), (9.56, 0.05, 600)])
 def test_dp_sgd_agrees_with_riskcal(phase):
     sigma, q, steps = phase
+    # On a finer grid, round-off adds mass, and riskcal's rescaling then lowers the curve.
     theirs = privacy_loss_distribution.from_gaussian_mechanism(
-        sigma, sampling_prob=q, value_discretization_interval=2e-5
+        sigma, sampling_prob=q, value_discretization_interval=5e-4
     )
-    theirs = theirs.self_compose(steps)
-    alphas = special.expit(np.linspace(-10, 10, 4001))
-    misses = analysis.get_beta_from_pld(theirs, alpha=alphas)
-    for false_alarms in (0.001, 0.01, 0.3):
-        # Its curve is for one direction. The other's is its inverse, and the worse one counts.
-        inverse = np.interp(false_alarms, misses[::-1], alphas[::-1])
-        expected = 1 - min(np.interp(false_alarms, alphas, misses), inverse)
-        assert expected * 0.9999 <= rate(run(*phase), false_alarms) <= expected * 1.002
+    alphas = np.array([0.001, 0.01, 0.3])
+    misses = analysis.get_beta_from_pld(theirs.self_compose(steps), alpha=alphas)
+    found = [rate(run(*phase), false_alarms) for false_alarms in alphas]
+    assert found == approx(1 - misses, rel=0.001)
+
+
+def test_dp_sgd_agrees_with_the_best_attack_simulated():
+    sigma, q, steps = 1.0, 0.2, 20
+    random = np.random.default_rng(0)
+    sums = random.normal(0, sigma, (400_000, steps)) + (random.random((400_000, steps)) < q)
+    losses = np.sort(np.log1p(q * np.expm1((2 * sums - 1) / (2 * sigma**2))).sum(axis=1))[::-1]
+    # Without the record, each outcome is exp(loss) times less likely.
+    false_alarms = np.cumsum(np.exp(-losses)) / len(losses)
+    for level in (0.001, 0.01):
+        hits = np.searchsorted(false_alarms, level) / len(losses)
+        assert rate(run(sigma, q, steps), level) == approx(hits, rel=0.01)
 
 
 def test_the_sentence(tmp_path):

@@ -121,5 +121,6 @@ def _first_weights(portfolio: Portfolio, settings: Settings) -> Weights:
         if merging.joint_figure([*chosen, model], settings.delta).within(settings.target):
             chosen.append(model)
     if len(chosen) == 1:
-        chosen = [model for model in order if own[model].within(settings.target)][-1:] or chosen
+        within = [model for model in order if own[model].within(settings.target)]
+        chosen = [max(within or chosen, key=lambda model: own[model].epsilon or 0.0)]
     return {model.name: 1 / len(chosen) for model in chosen}
