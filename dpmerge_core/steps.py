@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import combinations
 
 MAX_STEPS = 10**9
 
@@ -77,7 +76,8 @@ def union(sets: Iterable[Steps]) -> Steps:
 
 
 def shares_noise(steps: Steps) -> bool:
-    return any(a.noise_sources & b.noise_sources for a, b in combinations(steps, 2))
+    labels = [label for run in steps for label in run.noise_sources]
+    return len(set(labels)) < len(labels)
 
 
 def coalesce(phases: Iterable[Phase]) -> tuple[Phase, ...]:
