@@ -1,6 +1,7 @@
 """The Export page's parts: the summary, the acknowledgements, and the download."""
 
 import shutil
+import zipfile
 from pathlib import Path
 
 import streamlit as st
@@ -43,7 +44,7 @@ def acknowledgements(plan: Plan) -> list[str] | None:
     ]
     # The text is in the key, so a tick never carries over to other figures.
     ticks = [
-        st.checkbox(f"**{lead}** {words.plain(n.message)}", key=f"ack:{n.message}")
+        st.checkbox(f"**{lead}** {words.plain(n.message)}", key=f"ack:{n.message}", wrap=True)
         for lead, n in asked
     ]
     return [notice.code for _, notice in asked] if all(ticks) else None
@@ -108,7 +109,12 @@ def write(
         override=override,
     )
     api.add_report(release, now.case())
-    return release, Path(shutil.make_archive(str(folder / "dpmerge-export"), "zip", release.folder))
+    bundle = folder / "dpmerge-export.zip"
+    # Not compressed: weights hardly shrink, and a gigabyte of them would take a minute.
+    with zipfile.ZipFile(bundle, "w") as zipped:
+        for path in sorted(release.folder.rglob("*")):
+            zipped.write(path, path.relative_to(release.folder))
+    return release, bundle
 
 
 def result(release: Release, bundle: Path) -> None:

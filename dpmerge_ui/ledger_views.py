@@ -232,3 +232,18 @@ def log(dataset: Dataset) -> None:
                 on_click="ignore",
                 icon=":material/download:",
             )
+        asked = st.button("Verify the chain", icon=":material/verified:")
+    if asked:
+        _verify()
+
+
+def _verify() -> None:
+    try:
+        entries = keeping.verify()
+    except InputError as error:
+        words.fail([str(error)])
+    else:
+        st.success(
+            "The chain holds, over all datasets. Keep its last hash elsewhere, to show later "
+            f"that it was not replaced: `{entries[-1].hash}`"
+        )

@@ -117,10 +117,7 @@ def advice(loaded: Loaded, settings: Settings) -> None:
         icon = ":blue[:material/lightbulb:]" if reachable else ":red[:material/block:]"
         st.markdown(f"{icon} :small[{words.plain(message)}]")
     elif settings.method == "lc":
-        st.caption(
-            "Certified ε changes with the ticks. The score and the step-wise estimate follow the "
-            "sliders."
-        )
+        st.caption("Certified ε changes with the ticks, not the sliders.")
     else:
         st.caption("Each slider is that model's chance of being picked. Even a tiny chance counts.")
 

@@ -76,6 +76,15 @@ def settle(page):
 def go(page, name):
     page.get_by_role("link", name=name, exact=True).click()
     settle(page)
+    assert clipped(page) == []
+
+
+def clipped(page):
+    """Streamlit cuts some labels short in a column, an acknowledgement's too."""
+    return page.locator("label *, button *").evaluate_all(
+        "all => all.filter(one => getComputedStyle(one).textOverflow === 'ellipsis'"
+        " && one.scrollWidth > one.clientWidth + 1).map(one => one.textContent)"
+    )
 
 
 def tile(page, name):

@@ -309,6 +309,8 @@ def test_from_the_demo_to_a_report_that_equals_the_screen_and_the_certificate(ur
         page.get_by_role("button", name="Register the budget").click()
         expect(page.get_by_text("The budget holds")).to_be_visible()
         expect(page.get_by_text("each month from now")).to_be_visible()
+        page.get_by_role("button", name="Verify the chain").click()
+        expect(page.get_by_text("The chain holds")).to_be_visible()
         go(page, "Learn")
         expect(page.get_by_role("cell", name="Average the weights")).to_be_visible()
     assert epsilon == f"ε {show_epsilon(certificate['certified']['epsilon'])}"

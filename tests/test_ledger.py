@@ -155,6 +155,11 @@ def test_claims_come_off_the_budget_and_cannot_be_charged_later(tmp_path):
         export(found, [0, 1])
 
 
+def test_a_budget_tried_on_a_demo_raises_no_doubt_about_other_models(tmp_path):
+    ledger.register("dpmerge demo (MNIST)", epsilon=3)
+    assert export(models(tmp_path, a={"dataset": ""}), [1]).dataset == books.UNNAMED
+
+
 @pytest.mark.parametrize("name", ["Patients 2062", ""])
 def test_a_typo_opens_no_fresh_budget(tmp_path, name):
     ledger.register("Patients 2026", epsilon=3)

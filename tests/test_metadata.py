@@ -73,6 +73,7 @@ def test_an_unclear_table_is_refused_with_the_cause(tmp_path, content, words):
     ("change", "words"),
     [
         ({"noise_multiplier": ""}, "needs noise_multiplier"),
+        ({"max_grad_norm": "None"}, "without clipping there is no ε"),
         ({"noise_multiplier": "nan"}, "needs noise_multiplier"),
         ({"noise_multiplier": "inf"}, "noise_multiplier 'inf' is impossible"),
         ({"noise_multiplier": -1}, "noise_multiplier '-1' is impossible"),

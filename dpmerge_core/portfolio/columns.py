@@ -218,6 +218,11 @@ def parse_row(row: Row, who: str) -> Fields:
     """The row's values, typed and checked. Whatever would raise ε and is not priced is refused."""
     where = f"{row.origin} ({who})"
     fields: Fields = {}
+    if row.cells.get("max_grad_norm", "").lower() == "none":
+        raise InputError(
+            f"{where}: max_grad_norm is 'none', and without clipping there is no ε. If the "
+            "gradients were clipped, give the norm, or leave the cell empty."
+        )
     for name, text in row.cells.items():
         try:
             fields[name] = COLUMNS[name][0](text)

@@ -191,8 +191,10 @@ def _decimal_mark(pairs: Iterable[tuple[str, Any]]) -> str | None:
 
 def _row(origin: str, pairs: Iterable[tuple[str, Any]], mark: str | None) -> Row:
     cells: dict[str, str] = {}
+    unclipped = False
     for heading, value in pairs:
         name, cell = column_for(heading), _as_text(value)
+        unclipped |= name == "max_grad_norm" and cell.lower() == "none"
         if not name or not cell or (cell.lower() in text.BLANKS and name not in _FREE_TEXT):
             continue
         if _numeric(heading) and text.has_multiplier(heading):
@@ -212,6 +214,9 @@ def _row(origin: str, pairs: Iterable[tuple[str, Any]], mark: str | None) -> Row
                 f"{origin}: {name} is given twice, as {quoted(cells[name])} and as {quoted(cell)} "
                 f"(under {quoted(heading)}). Keep one."
             )
+    # Beside a noise multiplier, 'none' may mean no clipping. Parsing the row then asks.
+    if unclipped and cells.get("noise_multiplier", "0") != "0":
+        cells["max_grad_norm"] = "none"
     return Row(origin, cells)
 
 

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from dpmerge_core import steps
+from dpmerge_core import demo, steps
 from dpmerge_core.accounting.figures import Figure
 from dpmerge_core.evaluation import Evaluation
 from dpmerge_core.ledger import books, database, keeping
@@ -152,15 +152,15 @@ def _doubt(
 ) -> Notice | None:
     if known and known.budget:
         return None
+
+    def may_be_meant(other: str) -> bool:
+        alike = difflib.SequenceMatcher(None, name_key(name), name_key(other)).ratio() > 0.7
+        return not other.startswith(demo.DATASET) and (name == UNNAMED or (alike and not known))
+
     suspects = [
         other.name
         for other in budgeted
-        if name == UNNAMED
-        or any(run.key in other.revealed for one in sets for run in one)
-        or (
-            not known
-            and difflib.SequenceMatcher(None, name_key(name), name_key(other.name)).ratio() > 0.7
-        )
+        if may_be_meant(other.name) or any(run.key in other.revealed for one in sets for run in one)
     ]
     if not suspects:
         return None
