@@ -8,7 +8,8 @@ import torch
 from report import Report, median_seconds, scratch_home
 
 import dpmerge
-from dpmerge_core.ledger import books, database, keeping, statement
+from dpmerge_core import database
+from dpmerge_core.ledger import books, keeping, statement
 
 
 def release(home: Path, number: int) -> None:

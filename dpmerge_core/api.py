@@ -19,7 +19,8 @@ from dpmerge_core.portfolio.validation import Validation
 from dpmerge_core.portfolio.values import Portfolio
 from dpmerge_core.release import export as exporting
 from dpmerge_core.release.export import Release
-from dpmerge_core.release.plan import check_target, with_history
+from dpmerge_core.release.history import with_history
+from dpmerge_core.release.plan import check_target
 from dpmerge_core.report import assessment as assessing
 from dpmerge_core.report.case import Case
 

@@ -12,11 +12,10 @@ from filelock import FileLock
 
 from dpmerge_core import demo_data, progress, storage
 from dpmerge_core.demo_data import Data
+from dpmerge_core.ledger import books
 from dpmerge_core.messages import InputError
 from dpmerge_core.portfolio.tables import write_runs_table
 
-# Their datasets' names begin with this, so that they spend no real budget.
-DATASET = "dpmerge demo"
 _EPOCHS = 10
 # Raise this when the recipe changes, so that no cache outlives it.
 _RECIPE = 2
@@ -116,7 +115,7 @@ def _write(demo: Demo, folder: Path) -> None:
             "name": name, "file": f"{name}.pt", "noise_multiplier": sigma,
             "sample_rate": demo.batch / len(data.y), "steps": _EPOCHS * len(data.y) // demo.batch,
             "sampling": "poisson", "max_grad_norm": 1.0, "learning_rate": rate, "optimizer": "sgd",
-            "momentum": 0, "dataset": f"{DATASET} ({demo.source})", "dataset_size": len(data.y),
+            "momentum": 0, "dataset": f"{books.DEMO} ({demo.source})", "dataset_size": len(data.y),
             "unit": demo.unit, "seed": seed,
         })  # fmt: skip
     write_runs_table(folder / "runs.csv", rows)

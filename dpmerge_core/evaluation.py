@@ -35,8 +35,13 @@ class Evaluation:
     accuracy_note: str  # why there is no accuracy, or where it comes from
     warnings: tuple[Notice, ...]
     assumptions: tuple[str, ...]
-    # What the certified figure is for, where an earlier draw leaves the lottery no credit.
-    instead: Merge | None = None
+    # Where an earlier draw leaves the lottery no credit: its outcomes, the largest ε first.
+    instead: tuple[Merge, ...] = ()
+
+    @property
+    def covered(self) -> tuple[Merge, ...]:
+        """A figure must hold for each of these."""
+        return self.instead or (self.merge,)
 
     @property
     def accuracy(self) -> float | None:
@@ -66,9 +71,11 @@ class Evaluation:
         """The certified figure for one record, where the headline is for a person with several."""
         if (self.portfolio.records_per_person or 1) == 1:
             return None
-        return merging.certified_figure(
-            self.portfolio.per_record, self.instead or self.merge, self.delta
+        each = (
+            merging.certified_figure(self.portfolio.per_record, merge, self.delta)
+            for merge in self.covered
         )
+        return max(each, key=lambda figure: (not figure.finite, figure.epsilon or 0.0))
 
     @property
     def all_in(self) -> Figure:

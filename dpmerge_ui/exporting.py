@@ -6,13 +6,14 @@ from pathlib import Path
 
 import streamlit as st
 
-from dpmerge_core import api, demo
+from dpmerge_core import api
 from dpmerge_core.evaluation import Evaluation
 from dpmerge_core.ledger import books
 from dpmerge_core.merge import own_figure
 from dpmerge_core.messages import show_epsilon, show_share
 from dpmerge_core.release.export import Release, export
-from dpmerge_core.release.plan import Plan, is_lottery
+from dpmerge_core.release.history import is_lottery
+from dpmerge_core.release.plan import Plan
 from dpmerge_core.workspace.store import OWN
 from dpmerge_ui import readings, state, words
 from dpmerge_ui.shown import Shown
@@ -59,7 +60,7 @@ def dataset_choice(now: Shown) -> str | None:
     names = [
         now.space.state.dataset,
         stated,
-        *(n for n in found.names if not n.startswith(demo.DATASET)),
+        *(n for n in found.names if not n.startswith(books.DEMO)),
     ]
     chosen = st.selectbox(
         "Dataset, for the ledger",

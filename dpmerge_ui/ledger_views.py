@@ -149,10 +149,15 @@ def budget_form(name: str, dataset: Dataset | None, unit: str) -> None:
                 st.number_input(
                     f"Earlier releases' total {letter}",
                     0.0,
+                    value=value,
                     format="%g",
                     help="Those known only by an (ε, δ). They are taken off the budget first.",
                 )
-                for letter in "εδ"
+                for letter, value in zip(
+                    "εδ",
+                    (old.earlier_epsilon, old.earlier_delta) if old else (0.0, 0.0),
+                    strict=True,
+                )
             )
         reason = st.text_input("Why it changes") if old else None
         listed = [part for part in parts.split(";") if part.strip()]

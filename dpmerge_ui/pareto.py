@@ -14,6 +14,7 @@ from dpmerge_core.frontier.measures import Epsilon
 from dpmerge_core.merge import Merge, certified_figure
 from dpmerge_core.messages import show_epsilon
 from dpmerge_core.models.scoring import Scorer
+from dpmerge_core.release import history
 from dpmerge_core.workspace.store import Settings
 from dpmerge_ui.plot_labels import Frame, frame_around, label, name_curve, name_dashed, name_models
 
@@ -42,6 +43,8 @@ def figure(
         else [],
         "rs": selection.frontier(scorer, Epsilon(delta)),
     }
+    spent = history.any_repeated_draw(scorer.portfolio, [point.merge for point in curves["rs"]])
+    caveats = {"lc": ", step-wise" * (basis == "stepwise"), "rs": history.FIRST_DRAW * spent}
     by_rdp = Epsilon(delta, basis if method == "lc" else "certified", "rdp")
     dashed = (
         (combination if method == "lc" else selection).frontier(scorer, by_rdp)
@@ -62,25 +65,9 @@ def figure(
 
     plot = go.Figure()
     _shade(plot, frame, settings.target, _INK)
-    _curve(
-        plot,
-        frame,
-        scorer,
-        dashed,
-        method,
-        "dash",
-        " by RDP" + ", step-wise" * (by_rdp.basis == "stepwise"),
-    )
+    _curve(plot, frame, scorer, dashed, method, "dash", " by RDP" + caveats[method])
     for name in ("rs", "lc"):
-        _curve(
-            plot,
-            frame,
-            scorer,
-            curves[name],
-            name,
-            "solid",
-            ", step-wise" * (basis == "stepwise" and name == "lc"),
-        )
+        _curve(plot, frame, scorer, curves[name], name, "solid", caveats[name])
     _markers(plot, frame, scorer, singles, {"size": 10, "color": _INK})
     inputs = [(p.merge.chosen(scorer.portfolio)[0][0].name, p.price, p.score) for p in singles]
     taken = name_models(plot, frame, inputs, _INK)
@@ -110,7 +97,7 @@ def figure(
     if dashed:
         name_dashed(plot, frame, dashed, COLOURS[method], taken)
     for name, points in curves.items():
-        text = _NAMES[name] + (", step-wise" if basis == "stepwise" and name == "lc" else "")
+        text = _NAMES[name] + caveats[name]
         if points:
             others = [line for line in (*curves.values(), dashed) if line and line is not points]
             name_curve(plot, frame, points, name == "lc", text, COLOURS[name], taken, others)

@@ -12,7 +12,7 @@ from dpmerge_core.messages import InputError, listing, show_epsilon, show_share
 from dpmerge_core.models import Unscorable, compatibility, scores
 from dpmerge_core.models.scoring import Scorer
 from dpmerge_core.portfolio.values import Portfolio
-from dpmerge_core.release.plan import in_place_of_a_draw
+from dpmerge_core.release.history import in_place_of_a_draw
 from dpmerge_core.report import risks
 from dpmerge_core.workspace import weights
 from dpmerge_core.workspace.store import Settings
@@ -66,7 +66,7 @@ def reading(scorer: Scorer, settings: Settings, effort: str = "quick") -> dict[s
         blank = {key: _tile(label, "", "n/a") for key, label in tiles.items()}
         return {**found, **blank, "rank": _EXACT, "sentence": str(error), "failed": True}
     instead = in_place_of_a_draw(portfolio, merge, delta)
-    certified = merging.certified_figure(portfolio, instead or merge, delta)
+    certified = merging.certified_figure(portfolio, instead[0] if instead else merge, delta)
     stepwise = merging.stepwise_figure(portfolio, merge, certified, delta)
     lottery = merge.method == "rs" and max(merge.weights) < 1
     plotted = stepwise if settings.basis == "stepwise" and stepwise.finite else certified
@@ -81,7 +81,7 @@ def reading(scorer: Scorer, settings: Settings, effort: str = "quick") -> dict[s
         else _stepwise(stepwise, settings),
         "across": plotted.epsilon if certified.finite else None,
         "sentence": _DRAWN_BEFORE * bool(instead)
-        + risks.of_merge(portfolio, instead or merge).sentence
+        + risks.of_merge(portfolio, *instead or [merge]).sentence
         if certified.finite
         else _why_no_figure(portfolio, certified, settings),
         "failed": not certified.finite,

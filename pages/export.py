@@ -3,7 +3,8 @@
 import streamlit as st
 
 from dpmerge_core.release import registry
-from dpmerge_core.release.plan import is_lottery, plan_export
+from dpmerge_core.release.history import is_lottery
+from dpmerge_core.release.plan import plan_export
 from dpmerge_ui import exporting, shown, tiles, words
 
 now = shown.current()

@@ -4,14 +4,14 @@ import streamlit as st
 
 from dpmerge_core.messages import show_epsilon
 from dpmerge_core.portfolio.units import unit_key
-from dpmerge_core.release.plan import is_lottery
+from dpmerge_core.release.history import is_lottery
 from dpmerge_core.report import comparison, content, context, risks
 from dpmerge_ui import risk_views, shown, words
 
 now = shown.current()
 case, portfolio, evaluation = now.case(), now.loaded.portfolio, now.evaluation
 options = {"Your merge" if one is evaluation else name: one for name, one in case.options.items()}
-each = {name: risks.of_merge(portfolio, one.instead or one.merge) for name, one in options.items()}
+each = {name: risks.of_merge(portfolio, *one.covered) for name, one in options.items()}
 ours = each["Your merge"]
 
 st.subheader(words.plain(ours.sentence), anchor=False)
@@ -46,7 +46,7 @@ for start in range(0, len(cards), 4):
 
 if per_record := evaluation.per_record:
     each[f"For one {portfolio.unit or 'record'}"] = risks.of_merge(
-        portfolio.per_record, evaluation.instead or evaluation.merge
+        portfolio.per_record, *evaluation.covered
     )
     st.markdown(
         f"A person has up to {portfolio.records_per_person:,} records here. For one of them, ε "

@@ -10,12 +10,14 @@ from pathlib import Path
 import dp_accounting as dp
 import oracles
 import pytest
-from helpers import account, codes, portfolio, row, save, train
+from helpers import account, codes, train
 from pytest import approx
+from releasing import export, models
 
 import dpmerge
 from dpmerge import InputError, Merge, Refused, ledger
-from dpmerge_core.ledger import books, database, keeping, planning, statement
+from dpmerge_core import database
+from dpmerge_core.ledger import books, keeping, planning, statement
 from dpmerge_core.portfolio import sources
 from dpmerge_core.release import export as exporting
 from dpmerge_core.workspace import copying
@@ -26,24 +28,6 @@ FIXTURE = Path(__file__).with_name("fixtures") / "ledger-1.sqlite"
 
 def renyi(*phases, order=7.5):
     return dp.rdp.RdpAccountant([order]).compose(oracles.event(*phases)).rdp[0]
-
-
-def models(folder, **rows):
-    """Each keyword is a model with a file: its σ, or its cells."""
-    folder.mkdir(exist_ok=True)
-    listed = []
-    for name, cells in rows.items():
-        save(folder / f"{name}.pt", seed=int.from_bytes(name.encode()))
-        listed.append(
-            row(name, file=f"{name}.pt", dataset="Patients 2026")
-            | (cells if isinstance(cells, dict) else {"noise_multiplier": cells})
-        )
-    return portfolio(folder, *listed)
-
-
-def export(found, weights, method="lc", **options):
-    out = found.folder / f".out {method} {weights}"
-    return dpmerge.export(found, Merge(method, weights), out, report=False, **options)
 
 
 def account_of(name="patients-2026", part=""):
@@ -376,28 +360,6 @@ def test_an_export_as_a_parent_brings_its_revealed_steps(tmp_path):
     assert account(space.draft().portfolio).certified == account(found).certified
 
 
-def test_a_seed_is_remembered_across_tables(tmp_path):
-    release = export(models(tmp_path / "1", a={"seed": 0}), [1])
-    shutil.copytree(release.folder, tmp_path / "3" / "v1")
-    for folder, cells in (("2", {}), ("3", {"parent": "v1", "dataset": "renamed"})):
-        with pytest.raises(Refused, match="had the same seed"):
-            export(models(tmp_path / folder, b={"seed": 2**32, **cells}), [1])
-    export(models(tmp_path / "4", b={"seed": 1}), [1])
-    assert (
-        b"scrypt"
-        not in json.dumps(statement.as_json([books.current().find("Patients 2026")])).encode()
-    )
-
-
-def test_a_fine_tune_that_comes_back_without_its_parent(tmp_path):
-    first = export(models(tmp_path / "1", p=0.8, c={"noise_multiplier": 3, "parent": "p"}), [0, 1])
-    alone = models(tmp_path / "2", c=3)
-    assert "changed-metadata" in codes(account(alone))
-    with pytest.raises(Refused, match=r"exported before with ε 6\.5"):
-        export(alone, [1])
-    assert export(alone, [1], acknowledge=["changed-metadata"]).entry > first.entry
-
-
 def test_a_child_does_not_inherit_its_parents_unit(tmp_path):
     release = export(models(tmp_path / "1", a={"unit": "client"}), [1])
     with pytest.raises(InputError, match="b: no unit is stated"):
@@ -424,7 +386,49 @@ def test_a_run_that_turns_out_to_touch_another_part_is_charged_there(tmp_path):
     )
 
 
-def test_earlier_releases_add_up_unless_the_command_is_only_repeated():
-    for earlier, reason in ((2, None), (2, None), (0.5, "found another")):
-        ledger.register("d", epsilon=3, earlier=[(earlier, 1e-6)], reason=reason)
-    assert account_of("d").epsilon == approx(0.5)
+def test_earlier_releases_count_once_and_cannot_shrink():
+    first = (2, 1e-6)
+    ledger.register("d", epsilon=3, earlier=[first])
+    ledger.register("d", epsilon=4, earlier=[first], reason="more room")
+    ledger.register("d", epsilon=5, reason="more still")
+    assert account_of("d").epsilon == 3
+    with pytest.raises(InputError, match="Give them all"):
+        ledger.register("d", epsilon=5, earlier=[(0.5, 1e-6)], reason="found another")
+    ledger.register("d", epsilon=5, earlier=[first, first], reason="found another")
+    assert account_of("d").epsilon == 1
+
+
+def test_a_part_is_charged_once_when_each_month_starts_from_the_last_export(tmp_path):
+    ledger.register("Patients 2026", epsilon=3, parts=["jan", "feb", "mar"])
+    cells = {}
+    for month in ("jan", "feb", "mar"):
+        found = models(tmp_path / month, **{month: {"part": month, **cells}})
+        cells = {"parent": str(export(found, [1]).folder)}
+    for month in ("jan", "feb", "mar"):
+        assert account_of(part=month).spent == approx(renyi((1.5, 0.02, 1000)))
+
+
+def test_releases_can_be_charged_again_for_more_records_a_person(tmp_path):
+    ledger.register("Patients 2026", epsilon=80, unit="person")
+    for records in (2, 3):
+        export(models(tmp_path, a={"records_per_person": records, "noise_multiplier": 9}), [1])
+    export(models(tmp_path / "2", b={"records_per_person": 3, "noise_multiplier": 9}), [1])
+    assert books.current().find("Patients 2026").records_per_person == {3}
+
+
+def test_an_outside_releases_records_a_person_count_too(tmp_path):
+    ledger.register("Patients 2026", epsilon=80, unit="person")
+    for records in (5, 1):
+        run = planning.run_from("x", rho=0.01, records_per_person=records)
+        keeping.add_outside("Patients 2026", run, note="x", per_person=True)
+    assert "entry 3 is taken" in " ".join(statement.standing(books.current().find("Patients 2026")))
+    found = models(tmp_path, a={"records_per_person": 1})
+    assert "changed-metadata" in codes(account(found))
+    with pytest.raises(InputError, match="Give the larger"):
+        export(found, [1])
+    planned = {"noise_multiplier": 9, "sample_rate": 0.02, "steps": 10}
+    assert "only if" in ledger.check("Patients 2026", **planned, records_per_person=1).message
+    with pytest.raises(InputError, match="up to 5 records"):
+        ledger.check("Patients 2026", **planned, records_per_person=2)
+    keeping.correct(2, reason="a typo", void=True)
+    assert "changed-metadata" not in codes(account(found))

@@ -8,9 +8,9 @@ from browsing import expect, server, tile, visitor
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    "messages", "storage", "progress", "spreadsheet", "steps", "accounting", "mean_estimation",
-    "portfolio", "models", "merge", "evaluation", "frontier", "audit", "ledger", "release",
-    "report", "recorder", "demo_data", "demo", "workspace", "api", "cli",
+    "messages", "storage", "database", "progress", "spreadsheet", "steps", "accounting",
+    "mean_estimation", "portfolio", "models", "merge", "evaluation", "audit", "ledger", "release",
+    "frontier", "report", "recorder", "demo_data", "demo", "workspace", "api", "cli",
 ]  # fmt: skip
 
 

@@ -5,9 +5,10 @@ import sys
 import textwrap
 from argparse import Namespace
 
-from dpmerge_core.ledger import books, database, keeping, planning, statement
+from dpmerge_core import database
+from dpmerge_core.database import Entry
+from dpmerge_core.ledger import books, keeping, planning, statement
 from dpmerge_core.ledger.books import Dataset
-from dpmerge_core.ledger.database import Entry
 
 
 def register(args: Namespace) -> int:

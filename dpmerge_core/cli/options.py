@@ -86,7 +86,7 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument(
         "--acknowledge", action="append", default=[],
         choices=["stepwise-only", "over-target-draw", "poisson-sampling", "other-dataset",
-                 "changed-metadata"],
+                 "changed-metadata", "same-run"],
         help="accept a caveat; it is written to the record",
     )  # fmt: skip
 
@@ -152,7 +152,7 @@ def _ledger(parser: argparse.ArgumentParser) -> None:
     register.add_argument("--unit", default="record", help="default: record")
     register.add_argument(
         "--earlier", nargs=2, type=float, action="append", default=[], metavar=("EPSILON", "DELTA"),
-        help="an earlier release that is known by nothing else",
+        help="an earlier release that is known by nothing else; repeat it to list them all",
     )  # fmt: skip
     register.add_argument(
         "--typical-run",

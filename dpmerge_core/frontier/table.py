@@ -5,6 +5,7 @@ from dpmerge_core import spreadsheet
 from dpmerge_core.frontier import combination, selection
 from dpmerge_core.frontier.measures import Epsilon
 from dpmerge_core.models.scoring import Scorer
+from dpmerge_core.release import history
 
 
 def as_csv(scorer: Scorer, delta: float, basis: str) -> bytes:
@@ -17,7 +18,8 @@ def as_csv(scorer: Scorer, delta: float, basis: str) -> bytes:
         *combination.frontier(scorer, Epsilon(delta, basis)),
         *selection.frontier(scorer, Epsilon(delta)),
     ):
-        certified = merging.certified_figure(portfolio, point.merge, delta)
+        instead = history.in_place_of_a_draw(portfolio, point.merge, delta)
+        certified = merging.certified_figure(portfolio, (*instead, point.merge)[0], delta)
         stepwise = merging.stepwise_figure(portfolio, point.merge, certified, delta)
         found = [certified.epsilon, certified.pld, certified.rdp, stepwise.epsilon]
         rows.append(

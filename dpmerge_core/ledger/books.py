@@ -6,16 +6,18 @@ import unicodedata
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
+from dpmerge_core import database
 from dpmerge_core.accounting import figures
 from dpmerge_core.accounting.figures import Figure
-from dpmerge_core.ledger import database
+from dpmerge_core.database import Entry
 from dpmerge_core.ledger.budget import Account, Budget
 from dpmerge_core.ledger.charges import ALL_PARTS, Charge, charge_from_json
-from dpmerge_core.ledger.database import Entry
 from dpmerge_core.portfolio.certified import run_from_json
 from dpmerge_core.steps import Run, is_prefix
 
 UNNAMED = "(unnamed dataset)"
+# The demos' datasets have names that begin with this, so that they spend no real budget.
+DEMO = "dpmerge demo"
 
 
 def name_key(name: str) -> str:
@@ -39,7 +41,8 @@ class Dataset:
         default_factory=lambda: defaultdict(list)
     )
     requests: dict[tuple[str, float | None, float], Entry] = field(default_factory=dict)
-    records_per_person: set[int] = field(default_factory=set)  # that exports have stated
+    # The records a person that each revealed (run key, length) was charged for, where stated.
+    groups: dict[tuple[str, int], int] = field(default_factory=dict)
     voided: set[int] = field(default_factory=set)
     _registered_at: int = 0
 
@@ -55,20 +58,29 @@ class Dataset:
             self._settle()
         elif body["kind"] == "correction" and body["void"]:
             self.voided.add(body["corrects"])
-            self.charges.pop(body["corrects"], None)
+            if withdrawn := self.charges.pop(body["corrects"], None):
+                for run in withdrawn.outcomes[0]:
+                    self.groups.pop((run.key, run.length), None)
             self._settle()
         elif body["kind"] in ("export", "outside"):
             self.charges[entry.number] = charge_from_json(body["charge"])
             self._spend(entry.number)
             if body["kind"] == "export":
                 self._reveal(entry)
+            else:
+                # Here 1 can mean that the figure was for a person already.
+                (run,) = self.charges[entry.number].outcomes[0]
+                self.groups |= {(run.key, run.length): run.group} if run.group > 1 else {}
 
     def _reveal(self, entry: Entry) -> None:
         body = entry.body
         for run in map(run_from_json, body["revealed"]):
             self.revealed[run.key].append((run, set(body["charge"]["parts"].get(run.key, ()))))
+            for old, _ in self.revealed[run.key] if body["records_per_person"] else ():
+                if old.length <= run.length:
+                    at = old.key, old.length
+                    self.groups[at] = max(self.groups.get(at, 1), run.group)
         self.requests[body["request"], body["certified"], body["delta"]] = entry
-        self.records_per_person.update(filter(None, [body["records_per_person"]]))
 
     def _settle(self) -> None:
         if self.budget is None:
@@ -88,6 +100,10 @@ class Dataset:
             account.spend(self.charges[number], claims_deducted=number < self._registered_at)
         if self.accounts:
             self.shares[number] = max(account.share() for account in self.accounts.values())
+
+    @property
+    def records_per_person(self) -> set[int]:
+        return set(self.groups.values())
 
     @property
     def units(self) -> set[str]:

@@ -5,13 +5,14 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
+from dpmerge_core import database
 from dpmerge_core.accounting import rdp
 from dpmerge_core.accounting.cost import cost_of
-from dpmerge_core.ledger import books, database
+from dpmerge_core.database import Entry
+from dpmerge_core.ledger import books
 from dpmerge_core.ledger.books import Books, Dataset, name_key
 from dpmerge_core.ledger.budget import Budget, best_order
 from dpmerge_core.ledger.charges import Charge, stored_run
-from dpmerge_core.ledger.database import Entry
 from dpmerge_core.messages import InputError, listing, quoted
 from dpmerge_core.portfolio import text
 from dpmerge_core.portfolio.units import same_unit
@@ -61,7 +62,7 @@ def register(
     typical: Run | None = None,
     reason: str | None = None,
 ) -> Entry:
-    """`earlier` are releases known only by an (ε, δ). They add to any given before.
+    """`earlier` lists all the releases known only by an (ε, δ). Left out, those given before stay.
 
     Changing a budget needs a `reason`.
     """
@@ -87,23 +88,24 @@ def register(
                 "Use that unit."
             )
         if found and (old := found.budget):
+            kept = old.earlier_epsilon, old.earlier_delta
+            before = before if any(before) else kept
+            if before[0] < kept[0] or before[1] < kept[1]:
+                raise InputError(
+                    f"{quoted(found.name)} has earlier releases of ε {kept[0]:g} and δ {kept[1]:g} "
+                    "already. Give them all, with the new ones."
+                )
             # An order chosen after seeing the spending would void the filter.
+            order = best_order(epsilon - before[0], delta - before[1], curve)
             budget = replace(
                 budget,
                 order=old.order if found.charges else order,
                 parts=(*old.parts, *_distinct(parts, old.parts)),
-                earlier_epsilon=before[0] + old.earlier_epsilon,
-                earlier_delta=before[1] + old.earlier_delta,
+                earlier_epsilon=before[0],
+                earlier_delta=before[1],
             )
             # A pipeline may run the same command again.
-            repeated = before in ((0, 0), (old.earlier_epsilon, old.earlier_delta))
-            unchanged = (
-                replace(
-                    budget, earlier_epsilon=old.earlier_epsilon, earlier_delta=old.earlier_delta
-                )
-                == old
-            )
-            if repeated and unchanged and not reason:
+            if budget == old and not reason:
                 return next(
                     entry for entry in reversed(found.entries) if entry.body["kind"] == "budget"
                 )

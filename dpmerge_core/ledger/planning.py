@@ -23,9 +23,14 @@ class Fit:
     most_steps: int  # at the planned noise
     least_noise: float  # for the planned steps
     repeats: int  # how many such runs fit, one after another
+    _caveat: str = ""
 
     @property
     def message(self) -> str:
+        return self._verdict + self._caveat
+
+    @property
+    def _verdict(self) -> str:
         shares = (
             f"the cap's use from {show_spent(self.share_before)} to {show_spent(self.share_after)}"
         )
@@ -43,9 +48,8 @@ class Fit:
         )
 
     def to_json(self) -> dict[str, Any]:
-        return {key: json_epsilon(value) for key, value in vars(self).items()} | {
-            "message": self.message
-        }
+        figures = {k: json_epsilon(v) for k, v in vars(self).items() if not k.startswith("_")}
+        return {**figures, "message": self.message}
 
 
 def run_from(origin: str, **values: object) -> Run:
@@ -87,6 +91,12 @@ def check(
             f"The budget of {quoted(found.name)} is for a person. Give records_per_person (1 if "
             "each person is clipped as one)."
         )
+    most = max(found.records_per_person, default=1)
+    if 1 < run.group < most:
+        raise InputError(
+            f"An earlier release from {quoted(found.name)} had up to {most:,} records a person. "
+            "Give that as records_per_person."
+        )
     named = keeping.parts_of(found, parts)
     accounts = [a for part, a in found.accounts.items() if not named or not part or part in named]
 
@@ -108,6 +118,8 @@ def check(
         _most_steps(lambda count: fits(steps=count)),
         _least_noise(lambda sigma: fits(noise_multiplier=sigma)),
         max(int(repeats), int(fits())),
+        f" This holds only if each person is clipped as one: earlier releases had up to {most:,} "
+        "records a person." * (run.group < most),
     )
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from dpmerge_core import spreadsheet
 from dpmerge_core.accounting.figures import DEFAULT_DELTA, json_epsilon
+from dpmerge_core.database import FORMAT_VERSION, Entry
 from dpmerge_core.ledger.books import Dataset
 from dpmerge_core.ledger.budget import Account
 from dpmerge_core.ledger.charges import ALL_PARTS
-from dpmerge_core.ledger.database import FORMAT_VERSION, Entry
 from dpmerge_core.messages import listing, show_epsilon, show_spent
 from dpmerge_core.portfolio.certified import run_from_json
 from dpmerge_core.portfolio.training import describe_run
@@ -32,7 +32,8 @@ def standing(dataset: Dataset) -> list[str]:
         )
     else:
         lines.append(f"The budget is ε {budget.epsilon:g} at δ = {delta:g}, for one {budget.unit}.")
-    if budget and (budget.earlier_epsilon or budget.earlier_delta):
+    earlier = bool(budget and (budget.earlier_epsilon or budget.earlier_delta))
+    if budget and earlier:
         lines.append(
             f"Earlier releases take ε {budget.earlier_epsilon:g} and δ "
             f"{budget.earlier_delta:g} of it."
@@ -42,6 +43,12 @@ def standing(dataset: Dataset) -> list[str]:
             f"Releases were charged for {listing(sorted(counts))} records a person. If the largest "
             "number holds for all, "
             "the spending below is too small, and the budget is not guaranteed."
+        )
+    if max(counts, default=1) > 1 and (taken := _taken_for_a_person(dataset)):
+        lines.append(
+            f"Other releases had up to {max(counts):,} records a person, but the figure of entry "
+            f"{listing(taken)} is taken to be for a person already. If it is for a record, the "
+            "spending is too small."
         )
     for part, account in dataset.accounts.items():
         about = f"Part {part}: " if part else ""
@@ -73,7 +80,8 @@ def standing(dataset: Dataset) -> list[str]:
             lines.append(
                 "Had they been planned in advance, all these releases together would have ε "
                 f"{show_epsilon(total)} "
-                f"at δ = {delta:g}. That is for information, and is no guarantee."
+                f"at δ = {delta:g}{', on top of the earlier ones' * earlier}. That is for "
+                "information, and is no guarantee."
             )
     if len(dataset.units) > 1:
         lines.append(
@@ -86,6 +94,12 @@ def standing(dataset: Dataset) -> list[str]:
             f"{listing(map(describe_run, idle), 4)}."
         )
     return lines
+
+
+def _taken_for_a_person(dataset: Dataset) -> list[int]:
+    outside = (e for e in dataset.entries if e.body["kind"] == "outside")
+    counted = (e for e in outside if e.number in dataset.charges)
+    return [e.number for e in counted if e.body["revealed"][0]["records_per_person"] == 1]
 
 
 def _what(entry: Entry) -> str:

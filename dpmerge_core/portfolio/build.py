@@ -205,8 +205,14 @@ class _Builder:
     def _noise_labels(self, family: lineage.Family) -> dict[str, set[str]]:
         keys = {name: one.run.key for name, one in family.linked.items() if one.run}
         groups: dict[str, set[str]] = defaultdict(set)
-        digests = any("seed_digest" in one.fields for one in self.trainings.values())
-        for name in keys:
+        own, shown = list(keys), {name: name for name in keys}
+        for name, one in self.trainings.items():
+            for key, known in certified.remembered_seeds(one.export).items() if one.export else ():
+                keys[key], shown[key] = key, name
+                for digest in known:
+                    groups[f"seed:{digest}"].add(key)
+        digests = bool(groups) or any("seed_digest" in t.fields for t in self.trainings.values())
+        for name in own:
             fields = self.trainings[name].fields
             if "seed" in fields:
                 groups[
@@ -232,8 +238,10 @@ class _Builder:
                     if label.startswith("seed")
                     else "show, in their weights, one seed"
                 )
+                holders = {shown[name] for name in names}
                 message = (
-                    f"{listing(n for n in self.where if n in names)} {evidence}, so they drew the "
+                    f"{listing(n for n in self.where if n in holders)} {evidence}, so they "
+                    "drew the "
                     "same noise. Averaging them, or releasing two, has no ε. One of them alone, or "
                     "one picked at random, keeps its ε, unless another of them is its ancestor. "
                     f"{seeds.RESEED}"
@@ -257,4 +265,5 @@ class _Builder:
             notices=tuple(one.notices),
             sampling_assumed=one.sampling_assumed,
             seed_digests=lambda: seeds.digests_in(one.fields),
+            recorded={"seed_digest", "run_id"} <= one.fields.keys(),
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from dpmerge_core import storage
+from dpmerge_core import database, storage
 from dpmerge_core.messages import InputError
 from dpmerge_core.portfolio import limits, tables
 from dpmerge_core.portfolio.columns import parse_history
@@ -78,6 +78,16 @@ def read_export(path: Path) -> Export:
         raise InputError(
             f"{path.name}: this is not a whole dpmerge certificate ({fault}). Get it again."
         ) from None
+
+
+def remembered_seeds(export: Export) -> dict[str, set[str]]:
+    """Each run's seed digests. A certificate has none, but the exporting installation kept them."""
+    query = "SELECT digest FROM seeds WHERE run_key = ?"
+    with database.transaction() as db:
+        return {
+            run.key: {digest for (digest,) in db.execute(query, (run.key.removeprefix(KEYED),))}
+            for run in export.steps
+        }
 
 
 def is_certificate(path: Path) -> bool:

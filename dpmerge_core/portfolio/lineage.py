@@ -173,9 +173,11 @@ def marked(
     """Gives each run its group size, and its models' labels, renamed so that no seed travels."""
     names: dict[str, str] = {}
     by_run = defaultdict(set)
-    for name, lineage in linked.items():
-        for label in sorted(labels[name]) if lineage.run else ():
-            by_run[lineage.run and lineage.run.key].add(names.setdefault(label, str(len(names))))
+    own = {name: lineage.run.key for name, lineage in linked.items() if lineage.run}
+    # A certificate's runs have no model of their own, and are labelled by key.
+    for holder in [*own, *sorted(labels.keys() - linked.keys())]:
+        for label in sorted(labels[holder]):
+            by_run[own.get(holder, holder)].add(names.setdefault(label, str(len(names))))
 
     def mark(run: Run) -> Run:
         return replace(run, noise_sources=frozenset(by_run[run.key]), group=group)

@@ -27,6 +27,7 @@ class Model:
     sampling_assumed: bool
     # Called only for an export, since the digests are slow to compute.
     seed_digests: Callable[[], set[str]] = set
+    recorded: bool = False  # by the recorder, whose run_id is never a sweep's
 
     def __repr__(self) -> str:
         return f"Model({self.name!r})"

@@ -11,17 +11,17 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from dpmerge_core import database, steps, storage
 from dpmerge_core import merge as merging
-from dpmerge_core import steps, storage
-from dpmerge_core.accounting.figures import Figure, json_epsilon
+from dpmerge_core.accounting.figures import DEFAULT_DELTA, Figure, json_epsilon
 from dpmerge_core.evaluation import Evaluation
-from dpmerge_core.ledger import database
 from dpmerge_core.ledger.books import UNNAMED
 from dpmerge_core.messages import InputError, Notice, Refused, round_up, show_epsilon
 from dpmerge_core.portfolio.validation import Validation
 from dpmerge_core.release import card, certificate, registry, spending
 from dpmerge_core.release.certificate import Statement
-from dpmerge_core.release.plan import Plan, is_lottery, plan_export
+from dpmerge_core.release.history import is_lottery
+from dpmerge_core.release.plan import Plan, plan_export
 from dpmerge_core.release.weights import write_weights
 
 RECORD_VERSION = 1
@@ -80,6 +80,8 @@ def export(
                 )  # fmt: skip
             public = Path(scratch, "public")
             files = write_weights(public, models, weights)
+            if len(models) > 1:
+                _remember_average(evaluation, request, public / "model.safetensors")
             document = _certificate(evaluation, statement, plan.spending.keys, files) | {
                 "method": method
             }
@@ -113,6 +115,16 @@ def export(
         entry.number,
         plan.spending.name,
     )
+
+
+def _remember_average(evaluation: Evaluation, request: str, file: Path) -> None:
+    """So that it is known again if it comes back without its certificate."""
+    from dpmerge_core.portfolio.checkpoint import read_checkpoint
+
+    fingerprint = read_checkpoint(file).fingerprint
+    figure = merging.certified_figure(evaluation.portfolio, evaluation.merge, DEFAULT_DELTA)
+    with registry.opened() as record:
+        record.remember(request, fingerprint, figure.epsilon or 0.0)
 
 
 def _approved(plan: Plan, acknowledge: Collection[str], override: str | None) -> Plan:

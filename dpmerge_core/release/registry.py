@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from dpmerge_core import database
 from dpmerge_core.accounting import figures
-from dpmerge_core.ledger import database
 from dpmerge_core.portfolio.certified import KEYED
 from dpmerge_core.portfolio.values import Model, Portfolio
 from dpmerge_core.steps import Run, union
@@ -143,8 +143,16 @@ class Registry:
         ]
 
     def record(self, request: str, revealed: Sequence[Model]) -> None:
-        rows = [(fingerprint_of(model), request, _own_epsilon(model)) for model in revealed]
-        self.db.executemany("INSERT OR IGNORE INTO releases VALUES (?, ?, ?)", rows)
+        for model in revealed:
+            self.remember(request, fingerprint_of(model), _own_epsilon(model))
+
+    def remember(self, request: str, fingerprint: str, epsilon: float) -> None:
+        """That these weights are out. Of two figures for them, the larger stays."""
+        self.db.execute(
+            "INSERT INTO releases VALUES (?, ?, ?) ON CONFLICT (fingerprint, request) "
+            "DO UPDATE SET epsilon = max(epsilon, excluded.epsilon)",
+            (fingerprint, request, epsilon),
+        )
 
     def costlier_before(self, model: Model) -> float | None:
         """The larger ε that these very weights had in an earlier export, if any."""
@@ -159,23 +167,32 @@ class Registry:
         return [(m, digest, keys[run]) for m, run in owners for digest in m.seed_digests()]
 
     def keep_seeds(self, portfolio: Portfolio, revealed: Sequence[Model], dataset: str) -> None:
-        rows = [(digest, dataset, key) for _, digest, key in self._seeds(portfolio, revealed)]
-        self.db.executemany("INSERT OR IGNORE INTO seeds VALUES (?, ?, ?)", rows)
+        rows = [(d, dataset, key, _called(m)) for m, d, key in self._seeds(portfolio, revealed)]
+        self.db.executemany("INSERT OR IGNORE INTO seeds VALUES (?, ?, ?, ?)", rows)
 
     def reusing_seeds(
         self, portfolio: Portfolio, models: Sequence[Model], dataset: str
-    ) -> list[str]:
-        """Those whose seed another revealed run had, from this dataset or among their ancestors."""
+    ) -> dict[Model, bool]:
+        """Those whose seed a revealed run had, from this dataset or among their ancestors.
+
+        True where the tables say that it is the same run, though no checkpoint shows it.
+        """
         keys = self.run_keys(portfolio)
-        ours, found = {keys[run.key] for model in models for run in model.steps}, []
+        ours = {keys[run.key] for model in models for run in model.steps}
+        found: dict[Model, bool] = {}
+        query = "SELECT dataset, run_key, called FROM seeds WHERE digest = ? AND run_key != ?"
         for model, digest, key in self._seeds(portfolio, models):
-            rows = self.db.execute("SELECT dataset, run_key FROM seeds WHERE digest = ?", (digest,))
-            if any(
-                other != key and (where == dataset or other in ours)
-                for where, other in rows.fetchall()
-            ):
-                found.append(model.name)
-        return list(dict.fromkeys(found))
+            for where, other, called in self.db.execute(query, (digest, key)).fetchall():
+                if where == dataset or other in ours:
+                    same = bool(called) and called == _called(model) and other not in ours
+                    found[model] = found.get(model, True) and same
+        return found
+
+
+def _called(model: Model) -> str:
+    """A run_id, or the name of a row with no file. A file's name is reused too often to count."""
+    assert model.run
+    return model.run.key if "run_id" in model.fields or not model.file else ""
 
 
 def _own_epsilon(model: Model) -> float:

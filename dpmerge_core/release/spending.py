@@ -4,19 +4,20 @@ import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from dpmerge_core import demo, steps
+from dpmerge_core import database, steps
 from dpmerge_core.accounting.figures import Figure
+from dpmerge_core.database import Entry
 from dpmerge_core.evaluation import Evaluation
-from dpmerge_core.ledger import books, database, keeping
+from dpmerge_core.ledger import books, keeping
 from dpmerge_core.ledger.books import UNNAMED, Dataset, name_key
 from dpmerge_core.ledger.charges import Charge, newly_revealed, stored_run
-from dpmerge_core.ledger.database import Entry
 from dpmerge_core.messages import InputError, Notice, listing, quoted, show_spent
+from dpmerge_core.portfolio.certified import KEYED
 from dpmerge_core.portfolio.units import same_unit
 from dpmerge_core.portfolio.values import Model, Portfolio
 from dpmerge_core.release import registry
 from dpmerge_core.release.registry import Registry
-from dpmerge_core.steps import Steps
+from dpmerge_core.steps import Run, Steps
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ def spending(evaluation: Evaluation, record: Registry, dataset: str | None) -> S
         named, key = keeping.parts_of(known, model.fields.get("part", ())), keys[model.run.key]
         # A checkpoint that names no part may have seen them all.
         parts[key] = sorted({*named, *parts.get(key, ())}) if named and parts.get(key) != [] else []
+    for run in (run for one in sets for run in one if run.key.startswith(KEYED)):
+        parts[keys[run.key]] = _charged_parts(replace(run, key=keys[run.key]), known)
     fresh = tuple(_new_steps(one, known, parts) for one in keyed)
     charge = Charge(fresh, tuple(chances), {key: named for key, named in parts.items() if named})
     others = [d for d in found.datasets.values() if d is not known and d.budget]
@@ -82,20 +85,23 @@ def spending(evaluation: Evaluation, record: Registry, dataset: str | None) -> S
             f"{portfolio.protected}. "
             "Set unit, or records_per_person, in the runs table."
         )
-    records, before = _stated_records(portfolio), known.records_per_person
+    records, before = stated_records(portfolio), known.records_per_person
     if records and before and records < max(before):
         raise InputError(
             f"An earlier release from {quoted(name)} had up to {max(before):,} records a person, "
             "and these models say "
             f"{records:,}. Give the larger records_per_person."
         )
-    if records and before and records > min(before):
+    again = {run.key: run.length for run in keyed[0]} if len(keyed) == 1 else {}
+    stay = [group for (key, length), group in known.groups.items() if again.get(key, -1) < length]
+    if records and stay and records > min(stay) and any(fresh):
         return replace(
             plan,
             over_budget=(
-                f"Earlier releases from {quoted(name)} were charged for {min(before):,} records a "
+                f"Earlier releases from {quoted(name)} were charged for {min(stay):,} records a "
                 f"person. With {records:,}, "
-                "they cost more than the ledger shows, so the budget may not hold."
+                "they cost more than the ledger shows, so the budget may not hold. Exporting them "
+                "again with this number corrects that."
             ),
         )
     if all(account.allows(charge) for account in known.accounts.values()):
@@ -110,6 +116,13 @@ def spending(evaluation: Evaluation, record: Registry, dataset: str | None) -> S
         over_budget=f"This export would pass the budget of ε {budget.epsilon:g}. "
         f"{plan.sentence}{why}",
     )
+
+
+def _charged_parts(run: Run, known: Dataset | None) -> list[str]:
+    """A certificate names no parts, but the ledger knows them of the runs that it charged."""
+    run = replace(run, noise_sources=frozenset())
+    earlier = reversed(known.revealed.get(run.key, []) if known else [])
+    return next((sorted(parts) for old, parts in earlier if not newly_revealed(run, [old])), [])
 
 
 def _new_steps(revealed: Steps, known: Dataset | None, parts: dict[str, list[str]]) -> Steps:
@@ -128,7 +141,7 @@ def _new_steps(revealed: Steps, known: Dataset | None, parts: dict[str, list[str
     return tuple(filter(None, found))
 
 
-def _stated_records(portfolio: Portfolio) -> int | None:
+def stated_records(portfolio: Portfolio) -> int | None:
     return None if same_unit(portfolio.unit or "record", "person") else portfolio.records_per_person
 
 
@@ -155,7 +168,7 @@ def _doubt(
 
     def may_be_meant(other: str) -> bool:
         alike = difflib.SequenceMatcher(None, name_key(name), name_key(other)).ratio() > 0.7
-        return not other.startswith(demo.DATASET) and (name == UNNAMED or (alike and not known))
+        return not other.startswith(books.DEMO) and (name == UNNAMED or (alike and not known))
 
     suspects = [
         other.name
@@ -199,7 +212,7 @@ def enter(
         "kind": "export",
         "dataset": plan.name,
         "unit": portfolio.protected,
-        "records_per_person": _stated_records(portfolio),
+        "records_per_person": stated_records(portfolio),
         "request": request,
         "method": method,
         "delta": evaluation.delta,

@@ -77,7 +77,7 @@ class Case:
                 if evaluation.all_in.finite
                 else None
             )
-        evaluation = replace(evaluation, merge=evaluation.instead or evaluation.merge)
+        evaluation = replace(evaluation, merge=evaluation.covered[0])
         return statement_of(evaluation) if evaluation.certified.finite else None
 
     @cached_property
@@ -89,6 +89,8 @@ class Case:
 
     @property
     def risk(self) -> risks.Risk:
+        if self.basis == "repeated draw":
+            return risks.of_merge(self.evaluation.portfolio, *self.evaluation.instead)
         found = self.statement
         deltas = risk.deltas(found.costs, found.chances) if found else risk.EPSILONS * 0 + 1
         return risks.Risk(deltas, self.evaluation.portfolio.protected)

@@ -15,6 +15,7 @@ from dpmerge_core.accounting import risk
 from dpmerge_core.evaluation import Evaluation
 from dpmerge_core.frontier import combination, selection
 from dpmerge_core.frontier.measures import Epsilon
+from dpmerge_core.release import history
 from dpmerge_core.report import risks
 from dpmerge_core.report.risks import Risk
 
@@ -111,8 +112,10 @@ def pareto(options: Mapping[str, Evaluation], target: float | None) -> bytes | N
     singles, sign = selection.singles(scorer, measure), scorer.metric.sign
     if not singles:
         return None
+    picks = selection.frontier(scorer, measure)
+    spent = history.any_repeated_draw(scorer.portfolio, [point.merge for point in picks])
     lines = {
-        "Best random pick (RS)": (selection.frontier(scorer, measure), "default", "#C77700", "-.")
+        f"Best random pick (RS){history.FIRST_DRAW * spent}": (picks, "default", "#C77700", "-.")
     }
     if combination.searches(scorer):
         lines["Best average (LC)"] = (

@@ -5,7 +5,7 @@ from datetime import date
 from dpmerge_core import merge as merging
 from dpmerge_core.ledger import books, statement
 from dpmerge_core.messages import show_epsilon, show_risk, show_share
-from dpmerge_core.release.plan import is_lottery
+from dpmerge_core.release.history import is_lottery
 from dpmerge_core.report import (
     annex,
     assessment,
@@ -200,16 +200,13 @@ def _register(case: Case) -> list[Block]:
 
 def _risk(case: Case) -> list[Block]:
     evaluation, portfolio = case.evaluation, case.evaluation.portfolio
-    each = {
-        name: risks.of_merge(portfolio, one.instead or one.merge)
-        for name, one in case.options.items()
-    }
+    each = {name: risks.of_merge(portfolio, *one.covered) for name, one in case.options.items()}
     each[next(iter(each))] = case.risk
     if evaluation.per_record:
         each = {
             **each,
             f"For one {portfolio.unit or 'record'}": risks.of_merge(
-                portfolio.per_record, evaluation.instead or evaluation.merge
+                portfolio.per_record, *evaluation.covered
             ),
         }
     rows = risks.attack_rows(list(each.values()), case.assessment.harms)

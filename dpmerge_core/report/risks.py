@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from dpmerge_core import merge as merging
 from dpmerge_core.accounting import risk
 from dpmerge_core.accounting.profiles import Floats
@@ -61,10 +63,11 @@ class Risk:
         )
 
 
-def of_merge(portfolio: Portfolio, merge: Merge) -> Risk:
-    outcomes = merging.certified_outcomes(portfolio, merge)
-    deltas = risk.deltas(*outcomes) if outcomes else risk.EPSILONS * 0 + 1
-    return Risk(deltas, portfolio.protected)
+def of_merge(portfolio: Portfolio, *merges: Merge) -> Risk:
+    """Given several, a bound for each: the one with the largest ε need not be the riskiest."""
+    each = (merging.certified_outcomes(portfolio, merge) for merge in merges)
+    deltas = [risk.deltas(*outcomes) if outcomes else risk.EPSILONS * 0 + 1 for outcomes in each]
+    return Risk(np.max(deltas, axis=0), portfolio.protected)
 
 
 def of_model(portfolio: Portfolio, model: Model) -> Risk:

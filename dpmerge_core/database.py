@@ -36,8 +36,10 @@ _SCHEMA = (
     "CREATE TABLE releases (fingerprint TEXT, request TEXT, epsilon REAL, "
     "PRIMARY KEY (fingerprint, request))",
     # Slow hashes of the revealed runs' seeds. They are in no entry, so no exported log has them.
-    "CREATE TABLE seeds (digest TEXT, dataset TEXT, run_key TEXT, "
+    # `called` is what the table called the run.
+    "CREATE TABLE seeds (digest TEXT, dataset TEXT, run_key TEXT, called TEXT NOT NULL, "
     "PRIMARY KEY (digest, dataset, run_key))",
+    "CREATE INDEX seeds_by_run ON seeds (run_key)",
 )
 
 

@@ -1,0 +1,24 @@
+"""Small portfolios of one dataset, and their exports."""
+
+from helpers import portfolio, row, save
+
+import dpmerge
+from dpmerge import Merge
+
+
+def models(folder, **rows):
+    """Each keyword is a model with a file: its σ, or its cells."""
+    folder.mkdir(exist_ok=True)
+    listed = []
+    for name, cells in rows.items():
+        save(folder / f"{name}.pt", seed=int.from_bytes(name.encode()))
+        listed.append(
+            row(name, file=f"{name}.pt", dataset="Patients 2026")
+            | (cells if isinstance(cells, dict) else {"noise_multiplier": cells})
+        )
+    return portfolio(folder, *listed)
+
+
+def export(found, weights, method="lc", **options):
+    out = found.folder / f".out {method} {weights}"
+    return dpmerge.export(found, Merge(method, weights), out, report=False, **options)

@@ -1,0 +1,119 @@
+"""What earlier exports mean for a later figure."""
+
+import csv
+import io
+import json
+import shutil
+
+import pytest
+from helpers import account, codes, portfolio, row
+from pytest import approx
+from releasing import export, models
+
+from dpmerge import Merge, Refused
+from dpmerge_core.frontier import table
+from dpmerge_core.ledger import books, statement
+from dpmerge_core.models.scoring import scorer_for
+from dpmerge_core.portfolio import seeds
+from dpmerge_core.release import history
+from dpmerge_core.report import risks
+from dpmerge_core.report.case import Case
+
+
+def test_a_seed_is_remembered_across_tables(tmp_path):
+    release = export(models(tmp_path / "1", a={"seed": 0}), [1])
+    shutil.copytree(release.folder, tmp_path / "3" / "v1")
+    with pytest.raises(Refused, match="had the same seed"):
+        export(models(tmp_path / "2", b={"seed": 2**32}), [1])
+    child = account(
+        models(tmp_path / "3", b={"seed": 2**32, "parent": "v1", "dataset": "renamed"}), weights=[1]
+    )
+    assert not child.certified.finite and "shared_noise" in codes(child)
+    export(models(tmp_path / "4", b={"seed": 1}), [1])
+    assert (
+        b"scrypt"
+        not in json.dumps(statement.as_json([books.current().find("Patients 2026")])).encode()
+    )
+
+
+def test_a_fine_tune_that_comes_back_without_its_parent(tmp_path):
+    first = export(models(tmp_path / "1", p=0.8, c={"noise_multiplier": 3, "parent": "p"}), [0, 1])
+    alone = models(tmp_path / "2", c=3)
+    assert "changed-metadata" in codes(account(alone))
+    with pytest.raises(Refused, match=r"exported before with ε 6\.5"):
+        export(alone, [1])
+    assert export(alone, [1], acknowledge=["changed-metadata"]).entry > first.entry
+
+
+def test_two_exports_with_one_seed_cannot_be_averaged(tmp_path):
+    for name in "ab":
+        release = export(models(tmp_path / name, **{name: {"seed": 0, "dataset": name}}), [1])
+        shutil.copytree(release.folder, tmp_path / "both" / name)
+    found = portfolio(
+        tmp_path / "both", *({"name": n, "file": f"{n}/public/model.pt"} for n in "ab")
+    )
+    assert not account(found).certified.finite
+    assert account(found, "rs").certified.pld == approx(1.968, rel=2e-3)
+
+
+def test_a_draw_among_runs_with_one_seed_can_be_repeated(tmp_path):
+    found = models(tmp_path, a={"seed": 0}, b={"seed": 0})
+    first, second = (export(found, [1, 1], "rs") for _ in range(2))
+    assert (first.drawn, first.entry) == (second.drawn, second.entry)
+
+
+def test_a_later_checkpoint_of_an_exported_run(tmp_path):
+    typed = {"seed": 0, "run_id": "r"}
+    export(models(tmp_path / "1", a=typed | {"steps": 500}), [1])
+    with pytest.raises(Refused, match="same-run"):
+        export(later := models(tmp_path / "2", b=typed), [1])
+    export(later, [1], acknowledge=["same-run"])
+    recorded = {"seed_digest": seeds.digest("1"), "run_id": "5f3a"}
+    export(models(tmp_path / "3", c=recorded | {"steps": 500}), [1])
+    export(models(tmp_path / "4", d=recorded), [1])
+    with pytest.raises(Refused, match="had the same seed"):
+        export(models(tmp_path / "5", e=recorded | {"run_id": "77c1"}), [1])
+
+
+def test_a_parent_that_comes_back_with_more_noise(tmp_path):
+    export(models(tmp_path / "1", a=0.7), [1])
+    with pytest.raises(Refused, match=r"a was exported before with ε 9\.0"):
+        export(models(tmp_path / "2", a=3, b={"noise_multiplier": 3, "parent": "a"}), [0, 1])
+
+
+def test_a_corrected_figure_outlasts_the_stale_table(tmp_path):
+    stale = models(tmp_path / "1", a=3)
+    export(stale, [1])
+    export(models(tmp_path / "2", a=0.7), [1])
+    assert "changed-metadata" in codes(account(stale))
+
+
+def test_an_average_is_known_without_its_certificate(tmp_path):
+    release = export(models(tmp_path / "1", a=0.7, b=0.7), [1, 1])
+    itself = portfolio(release.folder, {"name": "m", "file": "public/model.pt"})
+    assert "changed-metadata" not in codes(account(itself))
+    shutil.copy(release.folder / "public" / "model.pt", tmp_path)
+    assert "changed-metadata" in codes(account(portfolio(tmp_path, row("m", 3, file="model.pt"))))
+
+
+def test_after_a_draw_the_risk_covers_every_outcome(tmp_path):
+    # a has the larger ε, and b the larger hit rate.
+    a = {"noise_multiplier": 0.48, "sample_rate": 0.001, "steps": 100}
+    found = models(tmp_path, a=a, b={"noise_multiplier": 2, "sample_rate": 1, "steps": 1})
+    export(found, [1, 1], "rs")
+    case = Case(account(found, "rs", [5, 95]))
+    assert case.figure.epsilon == approx(account(found, weights=[1, 0]).certified.epsilon, rel=2e-3)
+    assert case.risk.recognised >= risks.of_model(found, found.models[1]).recognised == 34
+
+
+def test_after_a_draw_the_frontier_gives_a_pick_no_credit(tmp_path):
+    cells = {"a": (3, 0.7), "b": (0.9, 0.9)}
+    found = models(
+        tmp_path, **{n: {"noise_multiplier": s, "accuracy": a} for n, (s, a) in cells.items()}
+    )
+    assert not history.any_repeated_draw(found, [Merge("rs", [9, 1])])
+    export(found, [1, 1], "rs")
+    assert history.any_repeated_draw(found, [Merge("rs", [9, 1])])
+    text = table.as_csv(scorer_for(found, None), 1e-5, "certified").decode("utf-8-sig")
+    picks = [r for r in csv.DictReader(io.StringIO(text)) if 0 < float(r["weight b"]) < 1]
+    assert {round(float(r["certified_epsilon"]), 2) for r in picks} == {4.87}
