@@ -5,7 +5,7 @@ from pathlib import Path
 import streamlit as st
 from starlette.middleware import Middleware
 
-from dpmerge_ui import shell
+from dpmerge_ui import downloads, shell
 from dpmerge_ui.live.routes import routes
 
 
@@ -15,7 +15,7 @@ def main() -> None:
 
 app = st.App(
     main,
-    routes=routes(),
+    routes=[*routes(), downloads.route()],
     middleware=[Middleware(shell.WorkspaceCookie)],
     on_script_error=shell.show_error,
 )

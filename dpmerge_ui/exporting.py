@@ -15,7 +15,7 @@ from dpmerge_core.release.export import Release, export
 from dpmerge_core.release.history import is_lottery
 from dpmerge_core.release.plan import Plan
 from dpmerge_core.workspace.store import OWN
-from dpmerge_ui import readings, state, words
+from dpmerge_ui import downloads, readings, state, words
 from dpmerge_ui.shown import Shown
 from dpmerge_ui.state import Loaded
 
@@ -129,12 +129,4 @@ def result(release: Release, bundle: Path) -> None:
             f"{show_epsilon(release.released_model.epsilon)}. Exporting again gives the same model."
         )
     st.success(text, icon=":material/check_circle:")
-    st.download_button(
-        "Download the export",
-        bundle.read_bytes,
-        bundle.name,
-        "application/zip",
-        type="primary",
-        icon=":material/download:",
-        on_click="ignore",
-    )
+    downloads.button("Download the export", bundle)

@@ -1,10 +1,12 @@
 """Workspace: save everything as one file, open such a file, or delete it all."""
 
+from pathlib import Path
+
 import streamlit as st
 
 from dpmerge_core.messages import InputError
 from dpmerge_core.workspace import intake, packing
-from dpmerge_ui import state, words
+from dpmerge_ui import downloads, state, words
 
 space = state.workspace()
 if done := st.session_state.pop("workspace_done", None):
@@ -22,19 +24,11 @@ with saving:
         "any seeds**, so treat it like the training data."
     )
 
-    def packed() -> bytes:
+    def pack(path: Path) -> None:
         space.save()
-        path = space.folder / f"saved{packing.SUFFIX}"
-        try:
-            packing.pack(space, path)
-            return path.read_bytes()
-        finally:
-            path.unlink(missing_ok=True)
+        packing.pack(space, path)
 
-    st.download_button(
-        "Save the workspace", packed, f"workspace{packing.SUFFIX}", "application/octet-stream",
-        type="primary", icon=":material/download:", on_click="ignore",
-    )  # fmt: skip
+    downloads.button("Save the workspace", space.folder / f"workspace{packing.SUFFIX}", pack)
 
 with opening:
     st.subheader("Open", anchor=False)

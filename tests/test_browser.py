@@ -74,7 +74,7 @@ def star(page):
 def download(page, button):
     page.get_by_role("button", name=button, exact=True).click()
     with page.expect_download() as event:
-        page.get_by_role("button", name="Download the export").click()
+        page.get_by_role("link", name="Download the export").click()
     return zipfile.ZipFile(io.BytesIO(event.value.path().read_bytes()))
 
 
@@ -171,8 +171,10 @@ def test_a_workspace_is_private_and_can_be_saved_deleted_and_opened(url, trio, t
         expect(stranger.get_by_text("strict")).to_have_count(0)
         go(page, "Workspace")
         with page.expect_download() as event:
-            page.get_by_role("button", name="Save the workspace").click()
+            page.get_by_role("link", name="Save the workspace").click()
         event.value.save_as(tmp_path / "saved.dpmerge")
+        assert event.value.suggested_filename == "workspace.dpmerge"
+        assert page.request.get(event.value.url + "0").status == 404
         page.get_by_role("button", name="Delete my uploads").click()
         page.get_by_role("button", name="Yes, delete them").click()
         expect(page.get_by_text("are deleted")).to_be_visible()

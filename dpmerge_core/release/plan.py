@@ -96,7 +96,8 @@ def plan_export(
         )
     elif unproven := [model.name for model in reused if not model.recorded]:
         message = (
-            f"{listing(unproven)} is the very run that an earlier export revealed under this name "
+            f"{listing(unproven)}: this is the very run that an earlier export revealed under "
+            "this name "
             "and seed. No checkpoint shows that, so its steps are charged again. If it was "
             "trained anew with that seed, the two together have no ε: do not export."
         )
