@@ -14,6 +14,7 @@ from dpmerge_core.portfolio.values import Model
 
 _SLICES = 8
 _LEAST_SLICE = 2**22
+_CHUNK = 2**18
 
 Load = Callable[[Model], Tensors]
 
@@ -34,9 +35,15 @@ def average(models: Sequence[Model], weights: Sequence[float], load: Load = load
     shapes = lora.shapes_of(models[0])
     adapters = lora.adapters(shapes) if len(models) > 1 else []
     plain = {key: shape for key, shape in shapes.items() if not (adapters and lora.is_factor(key))}
-    merged: Tensors = {}
+    assert models[0].checkpoint
+    types = {key: facts.dtype for key, facts in models[0].checkpoint.tensors.items()}
+    # Allocated first: among the short-lived sums they would leave the heap full of holes.
+    merged = {
+        key: torch.empty(shape, dtype=getattr(torch, types[key].removeprefix("torch.")))
+        for key, shape in plain.items()
+    }
     for keys in progress.track(list(_slices(plain)), "Averaging the weights…"):
-        merged |= _average_of(keys, models, weights, load)
+        _average_into({key: merged[key] for key in keys}, models, weights, load)
     if adapters:
         _merge_adapters(merged, adapters, models, weights, load)
     return {key: merged[key] for key in shapes}
@@ -55,30 +62,29 @@ def _slices(shapes: lora.Shapes) -> Iterator[list[str]]:
         yield keys
 
 
-def _average_of(
-    keys: list[str], models: Sequence[Model], weights: Sequence[float], load: Load
-) -> Tensors:
+def _average_into(
+    merged: Tensors, models: Sequence[Model], weights: Sequence[float], load: Load
+) -> None:
     facts = [model.checkpoint.tensors for model in models if model.checkpoint]
-    total: Tensors = {}
-    dtypes: dict[str, torch.dtype] = {}
+    # Frozen tensors stay exact, and counters have no average.
+    total = {
+        key: torch.zeros_like(out, dtype=out.dtype if out.dtype == torch.float64 else torch.float32)
+        for key, out in merged.items()
+        if out.is_floating_point() and len({f[key].digest for f in facts}) > 1
+    }
 
-    def add(tensors: Tensors, weight: float) -> None:
-        for key in keys:
-            tensor, first = tensors[key], key not in total
-            dtype = dtypes.setdefault(key, tensor.dtype)
-            # Frozen tensors stay exact, and counters have no average.
-            if not dtype.is_floating_point or len({f[key].digest for f in facts}) == 1:
-                if first:
-                    total[key] = tensor.clone()
-            elif first:
-                wide = torch.float64 if dtype == torch.float64 else torch.float32
-                total[key] = tensor.to(wide, copy=True).mul_(weight)
-            else:
-                total[key].add_(tensor.to(total[key].dtype), alpha=weight)
+    def add(tensors: Tensors, weight: float, first: bool) -> None:
+        for key in merged.keys() - total.keys() if first else ():
+            merged[key].copy_(tensors[key])
+        for key, whole in total.items():
+            ours, theirs = (t.reshape(-1).split(_CHUNK) for t in (whole, tensors[key]))
+            for part, more in zip(ours, theirs, strict=True):
+                part.add_(more.to(part.dtype), alpha=weight)
 
-    for model, weight in zip(models, weights, strict=True):
-        add(load(model), weight)
-    return {key: total.pop(key).to(dtype).contiguous() for key, dtype in dtypes.items()}
+    for at, (model, weight) in enumerate(zip(models, weights, strict=True)):
+        add(load(model), weight, first=not at)
+    for key, whole in total.items():
+        merged[key].copy_(whole)
 
 
 def merged_rank(models: Sequence[Model]) -> int:

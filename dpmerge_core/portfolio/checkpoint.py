@@ -19,6 +19,7 @@ from dpmerge_core.portfolio.opening import open_checkpoint
 from dpmerge_core.portfolio.tensors import Tensors, find_weights
 from dpmerge_core.steps import Phase
 
+_CHUNK = 2**17
 _NOT_METADATA = ("format", "dpmerge_version")
 
 
@@ -65,11 +66,19 @@ def fingerprint(facts: Mapping[str, TensorFacts]) -> str:
     return hashlib.sha256("".join(lines).encode(errors="replace")).hexdigest()
 
 
+def fingerprint_in_memory(path: Path, weights: Tensors) -> str:
+    """What reading these weights back from `path` would give."""
+    return fingerprint({name: _facts(path, name, tensor) for name, tensor in weights.items()})
+
+
 def _facts(path: Path, name: str, tensor: torch.Tensor) -> TensorFacts:
     digest = hashlib.sha256()
-    for chunk in tensor.reshape(-1).split(2**20):
-        # Hashed as float64, so that saving in a wider type keeps the fingerprint.
-        values = chunk.double().contiguous().numpy()
+    # Hashed as float64, so that saving in a wider type keeps the fingerprint. One buffer serves,
+    # since the heap does not reuse the room of many.
+    buffer = np.empty(min(tensor.numel(), _CHUNK))
+    for chunk in tensor.reshape(-1).split(_CHUNK):
+        values = buffer[: len(chunk)]
+        torch.from_numpy(values).copy_(chunk.detach())
         if np.isnan(values).any() or ("mask" not in name and np.isinf(values).any()):
             raise InputError(
                 f"{path.name}: {quoted(name)} holds NaN or infinite values, so the training "
@@ -103,7 +112,10 @@ def _class_sums(weights: Tensors) -> dict[str, tuple[NDArray[np.float64], float]
     ]  # fmt: skip
     sums = {}
     for name, tensor in sorted(layers, key=lambda layer: (layer[1].shape[0], layer[0]))[:3]:
-        part = tensor[:, :2048].double()
-        round_off = float(part.norm()) * max(torch.finfo(tensor.dtype).eps, 1e-6)
-        sums[name] = (part.sum(dim=0).numpy(), round_off)
+        total, squares = np.zeros(min(tensor.shape[1], 2048)), 0.0
+        for rows in tensor[:, : len(total)].detach().split(_CHUNK // len(total)):
+            part = rows.double().numpy()
+            total += part.sum(axis=0)
+            squares += float(np.square(part).sum())
+        sums[name] = (total, squares**0.5 * max(torch.finfo(tensor.dtype).eps, 1e-6))
     return sums

@@ -17,6 +17,7 @@ from dpmerge_core.messages import InputError, listing, quoted
 from dpmerge_core.portfolio import excel, limits, tables, text
 
 _LABELS = ("label", "labels", "target", "y", "class")
+_BLOCK_ROWS = 8192
 _ID = re.compile(
     r"(unnamed\d*|index|idx|row|uuid|(row|record|sample|person|patient|user|customer)?id)?"
 )
@@ -69,8 +70,11 @@ def read_validation_table(
         labels = _texts(frame[label]).astype("U80")
     x = np.empty((len(frame), len(features)), dtype=np.float32)
     with np.errstate(over="ignore"):
-        for at, numbers in enumerate(features.values()):
-            x[:, at] = numbers
+        # A block of rows at a time stays in the processor's cache.
+        for start in range(0, len(x), _BLOCK_ROWS):
+            rows = slice(start, start + _BLOCK_ROWS)
+            for at, numbers in enumerate(features.values()):
+                x[rows, at] = numbers[rows]
     return x, labels, label, tuple(features), others
 
 
@@ -110,7 +114,7 @@ def _from_parquet(path: Path) -> pd.DataFrame:
                 )
                 kind = pa.float64() if numeric or pa.types.is_decimal(column.type) else pa.string()
                 columns[name] = column.cast(kind, safe=False).to_pandas()
-        return pd.DataFrame(columns)
+        return pd.DataFrame(columns, copy=False)
     except InputError:
         raise
     except Exception:

@@ -79,9 +79,9 @@ def export(
                     certified=statement.figure(), override=override,
                 )  # fmt: skip
             public = Path(scratch, "public")
-            files = write_weights(public, models, weights)
+            files, fingerprint = write_weights(public, models, weights)
             if len(models) > 1:
-                _remember_average(evaluation, request, public / "model.safetensors")
+                _remember_average(evaluation, request, fingerprint)
             document = _certificate(evaluation, statement, plan.spending.keys, files) | {
                 "method": method
             }
@@ -117,11 +117,8 @@ def export(
     )
 
 
-def _remember_average(evaluation: Evaluation, request: str, file: Path) -> None:
+def _remember_average(evaluation: Evaluation, request: str, fingerprint: str) -> None:
     """So that it is known again if it comes back without its certificate."""
-    from dpmerge_core.portfolio.checkpoint import read_checkpoint
-
-    fingerprint = read_checkpoint(file).fingerprint
     figure = merging.certified_figure(evaluation.portfolio, evaluation.merge, DEFAULT_DELTA)
     with registry.opened() as record:
         record.remember(request, fingerprint, figure.epsilon or 0.0)

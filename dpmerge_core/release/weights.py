@@ -26,12 +26,13 @@ _KEPT_SETTINGS = (
 
 def write_weights(
     folder: Path, models: Sequence[Model], weights: Sequence[float]
-) -> dict[str, str]:
-    """Returns each file's hash."""
+) -> tuple[dict[str, str], str]:
+    """Returns each file's hash, and the weights' fingerprint."""
     import torch
     from safetensors.torch import save_file
 
     from dpmerge_core.models import averaging
+    from dpmerge_core.portfolio.checkpoint import fingerprint_in_memory
 
     folder.mkdir()
     # Fresh tensors: a view would carry the rest of its storage into the file.
@@ -42,7 +43,8 @@ def write_weights(
     if config := _adapter_config(models, {key: tuple(t.shape) for key, t in tensors.items()}):
         shutil.copyfile(folder / "model.safetensors", folder / "adapter_model.safetensors")
         (folder / "adapter_config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
-    return {path.name: storage.sha256(path) for path in sorted(folder.iterdir())}
+    hashes = {path.name: storage.sha256(path) for path in sorted(folder.iterdir())}
+    return hashes, fingerprint_in_memory(folder / "model.pt", tensors)
 
 
 def _adapter_config(models: Sequence[Model], shapes: lora.Shapes) -> dict[str, Any] | None:
