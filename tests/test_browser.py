@@ -4,6 +4,7 @@ import os
 import re
 import sys
 import zipfile
+from contextlib import contextmanager
 
 import pypdf
 import pytest
@@ -61,6 +62,17 @@ def drag(page, name, share, release=True):
     page.mouse.move(track["x"] + share * track["width"], y, steps=5)
     if release:
         page.mouse.up()
+
+
+@contextmanager
+def slow_server(page):
+    """Holds the sliders' requests back, so each action begins before the last one's reply."""
+    page.evaluate(
+        "() => { const send = fetch, gate = new Promise(open => (window.openGate = open));"
+        " window.fetch = (...request) => gate.then(() => send(...request)); }"
+    )
+    yield
+    page.evaluate("() => openGate()")
 
 
 def percent(page, name):
@@ -222,11 +234,14 @@ def test_typed_values_keys_locks_clicks_and_the_csv(url):
         percent(page, "D").fill("0,0001")
         page.keyboard.press("Enter")
         expect(tile(page, "side")).to_contain_text("a chance of 0.0001%")
-        page.get_by_label("Lock D").click()
-        page.get_by_role("slider", name="Weight of A").press("ArrowRight")
+        with slow_server(page):
+            page.get_by_label("Lock D").click()
+            page.get_by_label("Lock B").dblclick()
+            page.get_by_role("slider", name="Weight of A").press("ArrowRight")
         expect(percent(page, "A")).to_have_value("34")
         expect(percent(page, "B")).to_have_value("33")
         expect(percent(page, "D")).to_have_value("0.0001")
+        expect(page.get_by_label("Lock B")).to_have_attribute("aria-pressed", "false")
         percent(page, "A").fill("lots")
         page.keyboard.press("Enter")
         expect(page.get_by_text("'lots' is no weight")).to_be_visible()

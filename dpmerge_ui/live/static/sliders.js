@@ -4,6 +4,7 @@ import { element, estimates, isCurrent, moves, setText, show, store } from "./st
 const LOCK =
   '<svg viewBox="0 0 16 16" aria-hidden="true"><rect x="3" y="7" width="10" height="7" rx="1.5"/>' +
   '<path d="M5.2 7V4.8a2.8 2.8 0 0 1 5.6 0V7" fill="none"/></svg>';
+const TOGGLE_LOCK = Symbol();
 
 export function mountSliders(root, { data, setTriggerValue }) {
   store.refresh = () => setTriggerValue("moved", Date.now());
@@ -45,11 +46,16 @@ function buildRow(root, list, name, index) {
   lock.innerHTML = LOCK;
 
   // A drag starts from the weights at its start, so the others' proportions survive a trip to 100%.
+  // The state is read when a request leaves, since an earlier change may still be under way.
   let start = null;
-  const send = (change, commit, from) =>
+  const send = (change, commit, from = {}) =>
     moves.send({
       passing: !commit,
-      body: () => ({ ...asRequest(from ?? root.state), index, ...change, commit }),
+      body() {
+        from.state ??= root.state;
+        const asked = change === TOGGLE_LOCK ? { lock: !from.state[index].locked } : change;
+        return { ...asRequest(from.state), index, ...asked, commit };
+      },
       done: (reply) => received(root, reply, commit),
     });
   const release = () => {
@@ -58,7 +64,7 @@ function buildRow(root, list, name, index) {
     store.held = false;
   };
   slider.oninput = () => {
-    start ??= root.state;
+    start ??= {};
     store.held = true;
     root.dragged = slider;
     fill(slider);
@@ -67,7 +73,7 @@ function buildRow(root, list, name, index) {
   // A drag that ends where it began fires no change.
   slider.onchange = slider.onpointerup = slider.onblur = release;
   tick.onchange = () => send({ tick: tick.checked }, true);
-  lock.onclick = () => send({ lock: !root.state[index].locked }, true);
+  lock.onclick = () => send(TOGGLE_LOCK, true);
   typed.onfocus = () => typed.select();
   typed.oninput = () => (typed.editing = true);
   typed.onblur = () => (typed.editing = false);
