@@ -32,9 +32,10 @@ _SCHEMA = (
     "CREATE TABLE draws (request TEXT PRIMARY KEY, drawn TEXT NOT NULL, "
     "first INTEGER NOT NULL, created TEXT NOT NULL)",
     "CREATE TABLE draw_runs (request TEXT, run_key TEXT, PRIMARY KEY (run_key, request))",
-    # epsilon is the model's own, at δ = 1e-5.
-    "CREATE TABLE releases (fingerprint TEXT, request TEXT, epsilon REAL, "
-    "PRIMARY KEY (fingerprint, request))",
+    "CREATE TABLE releases (fingerprint TEXT, request TEXT, PRIMARY KEY (fingerprint, request))",
+    # The largest ε that an export has counted for these weights, as a model or as an ancestor.
+    "CREATE TABLE epsilons (fingerprint TEXT, delta REAL, epsilon REAL NOT NULL, "
+    "PRIMARY KEY (fingerprint, delta))",
     # Slow hashes of the revealed runs' seeds. They are in no entry, so no exported log has them.
     # `called` is what the table called the run.
     "CREATE TABLE seeds (digest TEXT, dataset TEXT, run_key TEXT, called TEXT NOT NULL, "

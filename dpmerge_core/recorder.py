@@ -14,15 +14,20 @@ from dpmerge_core.ledger import keeping
 from dpmerge_core.messages import InputError
 from dpmerge_core.portfolio import arguments, seeds, training
 from dpmerge_core.portfolio.columns import Fields, Row, column_for, parse_row
+from dpmerge_core.portfolio.values import RECORDED
 
 FORMAT_VERSION = 1
+
+
+def _new_run_id() -> str:
+    return RECORDED + secrets.token_hex(8)
 
 
 @dataclass
 class _Run:
     """What the checkpoints of one optimizer have shown so far."""
 
-    run_id: str = field(default_factory=lambda: secrets.token_hex(8))
+    run_id: str = field(default_factory=_new_run_id)
     steps: int = 0  # as counted here, which a reloaded accountant cannot change
     settings: list[tuple[str | None, float]] = field(default_factory=list)  # learning rate, clip
     seeds: list[str] = field(default_factory=list)
@@ -129,7 +134,7 @@ def _run_of(optimizer: Any, steps: int) -> _Run:
         )
     elif run.steps != steps:
         # A branch from an earlier checkpoint is no continuation of what was recorded.
-        run.run_id, run.steps, run.states = secrets.token_hex(8), steps, {}
+        run.run_id, run.steps, run.states = _new_run_id(), steps, {}
         _warn(
             "the accountant was reloaded, so this is a new run. If the weights were not reloaded "
             "with it, pass parent=."

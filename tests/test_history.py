@@ -3,14 +3,16 @@
 import csv
 import io
 import json
+import pickle
 import shutil
 
+import oracles
 import pytest
 from helpers import account, codes, portfolio, row
 from pytest import approx
 from releasing import export, models
 
-from dpmerge import Merge, Refused
+from dpmerge import Merge, Refused, ledger
 from dpmerge_core.frontier import table
 from dpmerge_core.ledger import books, statement
 from dpmerge_core.models.scoring import scorer_for
@@ -68,11 +70,101 @@ def test_a_later_checkpoint_of_an_exported_run(tmp_path):
     with pytest.raises(Refused, match="same-run"):
         export(later := models(tmp_path / "2", b=typed), [1])
     export(later, [1], acknowledge=["same-run"])
-    recorded = {"seed_digest": seeds.digest("1"), "run_id": "5f3a"}
+    recorded = {"seed_digest": seeds.digest("1"), "run_id": "recorded-" + "5f3a" * 4}
     export(models(tmp_path / "3", c=recorded | {"steps": 500}), [1])
     export(models(tmp_path / "4", d=recorded), [1])
     with pytest.raises(Refused, match="had the same seed"):
         export(models(tmp_path / "5", e=recorded | {"run_id": "77c1"}), [1])
+
+
+def test_a_chosen_run_id_does_not_prove_that_two_runs_are_one(tmp_path):
+    chosen = {"seed_digest": seeds.digest("1"), "run_id": "churn-model"}
+    export(models(tmp_path / "1", a=chosen), [1])
+    with pytest.raises(Refused, match="same-run"):
+        export(models(tmp_path / "2", b=chosen), [1])
+    other_noise = models(tmp_path / "3", c=chosen | {"noise_multiplier": 8})
+    with pytest.raises(Refused, match="had the same seed"):
+        export(other_noise, [1], acknowledge=["same-run"])
+
+
+def spent():
+    return books.current().find("Patients 2026").accounts[""].spent
+
+
+def test_checkpoints_that_get_their_run_id_after_an_export(tmp_path):
+    ledger.register("Patients 2026", epsilon=8)
+    early, late = {"seed": 0, "steps": 500}, {"seed": 0}
+    export(models(tmp_path, a=early, b=late), [1, 0])
+    half = spent()
+    export(models(tmp_path, a=early | {"run_id": "r"}, b=late | {"run_id": "r"}), [0, 1])
+    assert spent() == approx(2 * half)
+
+
+def test_an_export_beside_its_inputs_is_the_same_steps(tmp_path):
+    ledger.register("Patients 2026", epsilon=8)
+    inputs = {"a": {"seed": 1}, "b": {"seed": 2}}
+    first = export(models(tmp_path, **inputs), [1, 1])
+    two_runs = spent()
+    shutil.copytree(first.folder, tmp_path / "v1")
+    found = models(tmp_path, **inputs, c={"seed": 3, "parent": "v1"})
+    three_runs = approx(oracles.pld((1.5, 0.02, 3000)), rel=2e-3)
+    assert account(found).certified.pld == account(found).all_in.pld == three_runs
+    assert export(found, [0, 0, 1]).certified.pld == three_runs
+    assert export(found, [1, 1, 0]).entry == first.entry
+    assert spent() == approx(1.5 * two_runs)
+    # The export's seeds still count where the table has dropped them.
+    assert not account(models(tmp_path, a=1.5, c={"seed": 1, "parent": "v1"})).certified.finite
+
+
+@pytest.mark.parametrize(
+    ("beside", "phases"),
+    [({"other": 1.5}, (1.5, 0.02, 1000)), ({"a": 3}, (3, 0.02, 1000))],
+    ids=["other weights", "other metadata"],
+)
+def test_a_row_that_only_resembles_an_exports_input_counts_apart(tmp_path, beside, phases):
+    shutil.copytree(export(models(tmp_path, a=1.5), [1]).folder, tmp_path / "v1")
+    both = account(models(tmp_path, **beside, c={"parent": "v1"}))
+    assert both.certified.pld == approx(oracles.pld((1.5, 0.02, 2000), phases), rel=2e-3)
+
+
+def test_a_parent_that_was_exported_only_through_its_child(tmp_path):
+    export(models(tmp_path / "1", p=0.7, c={"noise_multiplier": 3, "parent": "p"}), [0, 1])
+    assert not codes(account(models(tmp_path / "2", p=0.7)))
+    with pytest.raises(Refused, match=r"p was exported before with ε 9\.0"):
+        export(models(tmp_path / "3", p=3), [1])
+
+
+@pytest.mark.parametrize("later", [(1, 1e-4), (8, 1e-6)])
+def test_a_claim_that_comes_back_stronger(tmp_path, later):
+    def claimed(epsilon, delta):
+        blank = dict.fromkeys(["noise_multiplier", "sample_rate", "steps", "sampling"], "")
+        return models(tmp_path, a=blank | {"epsilon": epsilon, "delta": delta})
+
+    export(claimed(8, 1e-4), [1], delta=1e-4)
+    with pytest.raises(Refused, match="changed-metadata"):
+        export(claimed(*later), [1], delta=later[1])
+
+
+def test_fewer_records_a_person_under_a_name_given_at_the_export(tmp_path):
+    export(models(tmp_path / "1", a={"records_per_person": 5}), [1])
+    unnamed = models(tmp_path / "2", b={"records_per_person": 2, "dataset": ""})
+    with pytest.raises(Refused, match="up to 5 records a person"):
+        export(unnamed, [1], dataset="Patients 2026")
+
+
+def test_a_plan_with_more_records_a_person_than_were_charged_does_not_fit(tmp_path):
+    ledger.register("Patients 2026", epsilon=8, unit="person")
+    export(models(tmp_path, a={"records_per_person": 1}), [1])
+    run = {"noise_multiplier": 20, "sample_rate": 1, "steps": 10}
+    assert ledger.check("Patients 2026", **run, records_per_person=1).fits
+    fit = ledger.check("Patients 2026", **run, records_per_person=5)
+    assert (fit.fits, fit.most_steps, fit.repeats) == (False, 0, 0)
+    assert "cost more than the ledger shows" in fit.message
+
+
+def test_a_portfolio_can_go_to_a_worker_process(tmp_path):
+    copy = pickle.loads(pickle.dumps(models(tmp_path, a={"seed": 7})))
+    assert copy.models[0].seed_digests() == {seeds.digest("7")}
 
 
 def test_a_parent_that_comes_back_with_more_noise(tmp_path):

@@ -4,6 +4,7 @@ import sqlite3
 import threading
 import unicodedata
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from dpmerge_core import database
@@ -12,6 +13,7 @@ from dpmerge_core.accounting.figures import Figure
 from dpmerge_core.database import Entry
 from dpmerge_core.ledger.budget import Account, Budget
 from dpmerge_core.ledger.charges import ALL_PARTS, Charge, charge_from_json
+from dpmerge_core.messages import quoted
 from dpmerge_core.portfolio.certified import run_from_json
 from dpmerge_core.steps import Run, is_prefix
 
@@ -104,6 +106,17 @@ class Dataset:
     @property
     def records_per_person(self) -> set[int]:
         return set(self.groups.values())
+
+    def undercharged(self, records: int, again: Mapping[str, int]) -> str:
+        """Why the spending is too small for `records` a person, unless `again` recharges it."""
+        stay = [k for (key, length), k in self.groups.items() if again.get(key, -1) < length]
+        if records <= min(stay, default=records):
+            return ""
+        return (
+            f"Earlier releases from {quoted(self.name)} were charged with records_per_person "
+            f"{min(stay):,}. With {records:,}, they cost more than the ledger shows, so the budget "
+            "may not hold. Exporting them again with this number corrects that."
+        )
 
     @property
     def units(self) -> set[str]:

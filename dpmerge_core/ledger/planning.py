@@ -103,13 +103,19 @@ def check(
     def charge(**change: Any) -> Charge:
         return Charge(((replace(run, phases=(replace(run.phases[0], **change),)),),), (1.0,), {})
 
+    undercharged = found.undercharged(run.group, {})
+
     def fits(**change: Any) -> bool:
-        return all(account.allows(charge(**change)) for account in accounts)
+        return not undercharged and all(account.allows(charge(**change)) for account in accounts)
 
     costs = [account.cost(charge()) for account in accounts]
     repeats = min(
         (a.cap - a.spent) // c if a.spent < a.cap else 0
         for a, c in zip(accounts, costs, strict=True)
+    )
+    clipped_as_one = (
+        f" This holds only if each person is clipped as one: earlier releases had up to {most:,} "
+        "records a person."
     )
     return Fit(
         fits(),
@@ -117,9 +123,8 @@ def check(
         max(account.share(cost) for account, cost in zip(accounts, costs, strict=True)),
         _most_steps(lambda count: fits(steps=count)),
         _least_noise(lambda sigma: fits(noise_multiplier=sigma)),
-        max(int(repeats), int(fits())),
-        f" This holds only if each person is clipped as one: earlier releases had up to {most:,} "
-        "records a person." * (run.group < most),
+        0 if undercharged else max(int(repeats), int(fits())),
+        f" {undercharged}" if undercharged else clipped_as_one * (run.group < most),
     )
 
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path, PureWindowsPath
 
 from dpmerge_core import progress, storage
@@ -12,6 +13,7 @@ from dpmerge_core.portfolio import (
     certified,
     checks,
     companions,
+    exported,
     limits,
     lineage,
     noise,
@@ -168,7 +170,9 @@ class _Builder:
                 message = f"{self.where[name]}: fix its ancestor {min(faulty)} first."
                 self.problems.setdefault(name, message)
         records = checks.records_per_person(trainings, unit)
-        linked = lineage.marked(family.linked, self._noise_labels(family), records or 1)
+        same = exported.same_runs(family.linked, self.checkpoints)
+        labels = self._noise_labels(family, same)
+        linked = lineage.marked(exported.joined(family.linked, same), labels, records or 1)
         models = [self._model(n, linked[n]) for n in self.where if n not in self.problems]
         notices = tuple(dict.fromkeys(self.notices))
         portfolio = Portfolio(
@@ -202,15 +206,16 @@ class _Builder:
             )
             self.notices.append(Notice("duplicate_model", message))
 
-    def _noise_labels(self, family: lineage.Family) -> dict[str, set[str]]:
+    def _noise_labels(self, family: lineage.Family, same: dict[str, str]) -> dict[str, set[str]]:
         keys = {name: one.run.key for name, one in family.linked.items() if one.run}
         groups: dict[str, set[str]] = defaultdict(set)
         own, shown = list(keys), {name: name for name in keys}
         for name, one in self.trainings.items():
             for key, known in certified.remembered_seeds(one.export).items() if one.export else ():
-                keys[key], shown[key] = key, name
+                run = same.get(key, key)
+                keys[run], shown[run] = run, name
                 for digest in known:
-                    groups[f"seed:{digest}"].add(key)
+                    groups[f"seed:{digest}"].add(run)
         digests = bool(groups) or any("seed_digest" in t.fields for t in self.trainings.values())
         for name in own:
             fields = self.trainings[name].fields
@@ -264,6 +269,5 @@ class _Builder:
             assumptions=tuple(one.assumptions),
             notices=tuple(one.notices),
             sampling_assumed=one.sampling_assumed,
-            seed_digests=lambda: seeds.digests_in(one.fields),
-            recorded={"seed_digest", "run_id"} <= one.fields.keys(),
+            seed_digests=partial(seeds.digests_in, one.fields),
         )

@@ -1,5 +1,6 @@
 """A checked portfolio. It refers to files and holds no tensors."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,8 @@ from dpmerge_core.portfolio.columns import Fields
 from dpmerge_core.portfolio.factories import Factory
 from dpmerge_core.portfolio.facts import Checkpoint
 from dpmerge_core.steps import Run, Steps
+
+RECORDED = "recorded-"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,7 +30,11 @@ class Model:
     sampling_assumed: bool
     # Called only for an export, since the digests are slow to compute.
     seed_digests: Callable[[], set[str]] = set
-    recorded: bool = False  # by the recorder, whose run_id is never a sweep's
+
+    @property
+    def recorded(self) -> bool:
+        """Whether the recorder drew its run_id. One that a person chose may be a sweep's."""
+        return bool(re.fullmatch(RECORDED + "[0-9a-f]{16}", self.fields.get("run_id", "")))
 
     def __repr__(self) -> str:
         return f"Model({self.name!r})"

@@ -7,13 +7,14 @@ import shutil
 import tempfile
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from dpmerge_core import database, steps, storage
 from dpmerge_core import merge as merging
-from dpmerge_core.accounting.figures import DEFAULT_DELTA, Figure, json_epsilon
+from dpmerge_core.accounting.figures import Figure, json_epsilon
 from dpmerge_core.evaluation import Evaluation
 from dpmerge_core.ledger.books import UNNAMED
 from dpmerge_core.messages import InputError, Notice, Refused, round_up, show_epsilon
@@ -119,9 +120,10 @@ def export(
 
 def _remember_average(evaluation: Evaluation, request: str, fingerprint: str) -> None:
     """So that it is known again if it comes back without its certificate."""
-    figure = merging.certified_figure(evaluation.portfolio, evaluation.merge, DEFAULT_DELTA)
+    figure = partial(merging.certified_figure, evaluation.portfolio, evaluation.merge)
     with registry.opened() as record:
-        record.remember(request, fingerprint, figure.epsilon or 0.0)
+        record.record(request, fingerprint)
+        record.keep_epsilon(fingerprint, figure, evaluation.delta)
 
 
 def _approved(plan: Plan, acknowledge: Collection[str], override: str | None) -> Plan:

@@ -77,18 +77,21 @@ def with_history(evaluation: Evaluation) -> Evaluation:
     return replace(evaluation, warnings=warnings, certified=certified, instead=instead)
 
 
-def _contradictions(evaluation: Evaluation, record: Registry) -> Iterator[Notice]:
+def _contradictions(
+    evaluation: Evaluation, record: Registry, charged: str | None
+) -> Iterator[Notice]:
     portfolio = evaluation.portfolio
     for model in portfolio.with_ancestors(list(evaluation.merge.chosen(portfolio)[0])):
         if model.checkpoint and (before := record.costlier_before(model)):
             message = (
-                f"{model.name} was exported before with ε {show_epsilon(before)} at δ = 1e-5, and "
-                "its metadata now gives less. If a parent or some steps are missing here, this "
-                "figure is too small."
+                f"{model.name} was exported before with ε {show_epsilon(before[0])} at "
+                f"δ = {before[1]:g}, and its metadata now gives less. If a parent or some steps "
+                "are missing here, this figure is too small."
             )
             yield Notice("changed-metadata", message)
-    dataset = books.read(record.db).find(portfolio.dataset or books.UNNAMED)
-    most = max(dataset.records_per_person, default=0) if dataset else 0
+    names = {portfolio.dataset, charged} - {None, ""} or {books.UNNAMED}
+    datasets = filter(None, (books.read(record.db).find(str(name)) for name in names))
+    most = max((count for one in datasets for count in one.records_per_person), default=0)
     if (records := stated_records(portfolio)) and records < most:
         message = (
             f"An earlier release from this dataset had up to {most:,} records a person, and these "
@@ -97,11 +100,13 @@ def _contradictions(evaluation: Evaluation, record: Registry) -> Iterator[Notice
         yield Notice("changed-metadata", message)
 
 
-def check(evaluation: Evaluation, record: Registry) -> tuple[str | None, tuple[Notice, ...]]:
+def check(
+    evaluation: Evaluation, record: Registry, dataset: str | None = None
+) -> tuple[str | None, tuple[Notice, ...]]:
     """Why it cannot be exported, if so, and the warnings."""
     portfolio, merge = evaluation.portfolio, evaluation.merge
     request = registry.request_id(merge.method, *merge.chosen(portfolio))
-    warnings = list(_contradictions(evaluation, record))
+    warnings = list(_contradictions(evaluation, record, dataset))
     warnings += [REPEATED_DRAW] * _is_repeated_draw(record, portfolio, merge)
     models = possible(record, portfolio, merge)
     outcomes = [[model] for model in models] if is_lottery(evaluation) else [models]

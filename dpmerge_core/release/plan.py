@@ -50,7 +50,7 @@ def plan_export(
         return Plan(
             f"The draw could land on {listing(unbounded)}, with no finite ε. Give it no weight."
         )
-    refusal, warnings = history.check(evaluation, record)
+    refusal, warnings = history.check(evaluation, record, dataset)
     required = []
     if target is not None and not certified.within(target):
         over = (
@@ -92,7 +92,8 @@ def plan_export(
         refusal = (
             f"{listing(others)}: a run that was exported before had the same seed, and two such "
             "models together have no ε. If it was the same run, list its longest exported "
-            f"checkpoint in this table too, with one run_id. {seeds.RESEED}"
+            "checkpoint in this table too, with one run_id. If it is a converted copy (to half "
+            f"precision, say), convert the exported file instead. {seeds.RESEED}"
         )
     elif unproven := [model.name for model in reused if not model.recorded]:
         message = (

@@ -5,15 +5,17 @@ import json
 import math
 import secrets
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from dpmerge_core import database
 from dpmerge_core.accounting import figures
+from dpmerge_core.accounting.figures import Figure
+from dpmerge_core.ledger import books
 from dpmerge_core.portfolio.certified import KEYED
 from dpmerge_core.portfolio.values import Model, Portfolio
-from dpmerge_core.steps import Run, union
+from dpmerge_core.steps import Run, is_prefix, union
 
 
 @dataclass(frozen=True)
@@ -78,10 +80,15 @@ class Registry:
                     for k in ties
                     if k not in keys.values() and self._continues(k, ties[k], lengths[run])
                 ]
-                best = max(sorted(free), key=ties.__getitem__, default=None)
-                keys.setdefault(run, best or secrets.token_hex(16))
+                # A key that was charged comes first: under any other, its steps would pay again.
+                ranked = [(bool(self._revealed(k)), ties[k], k) for k in free]
+                keys.setdefault(run, max(ranked)[-1] if ranked else secrets.token_hex(16))
             self._keys[portfolio] = keys
         return self._keys[portfolio]
+
+    def _revealed(self, key: str) -> list[Run]:
+        datasets = books.read(self.db).datasets.values()
+        return [run for dataset in datasets for run, _ in dataset.revealed.get(key, ())]
 
     def _continues(self, key: str, tied: int, length: int) -> bool:
         """If the run went on elsewhere, steps past the last checkpoint known here are a branch."""
@@ -142,23 +149,24 @@ class Registry:
             m for m in loaded if self.db.execute(query, (fingerprint_of(m), other_than)).fetchone()
         ]
 
-    def record(self, request: str, revealed: Sequence[Model]) -> None:
-        for model in revealed:
-            self.remember(request, fingerprint_of(model), _own_epsilon(model))
+    def record(self, request: str, fingerprint: str) -> None:
+        self.db.execute("INSERT OR IGNORE INTO releases VALUES (?, ?)", (fingerprint, request))
 
-    def remember(self, request: str, fingerprint: str, epsilon: float) -> None:
-        """That these weights are out. Of two figures for them, the larger stays."""
-        self.db.execute(
-            "INSERT INTO releases VALUES (?, ?, ?) ON CONFLICT (fingerprint, request) "
+    def keep_epsilon(self, fingerprint: str, at: Callable[[float], Figure], delta: float) -> None:
+        """At the export's δ, where it is finite, and at the usual one. The larger figure stays."""
+        self.db.executemany(
+            "INSERT INTO epsilons VALUES (?, ?, ?) ON CONFLICT (fingerprint, delta) "
             "DO UPDATE SET epsilon = max(epsilon, excluded.epsilon)",
-            (fingerprint, request, epsilon),
+            [(fingerprint, one, _epsilon(at(one))) for one in {delta, figures.DEFAULT_DELTA}],
         )
 
-    def costlier_before(self, model: Model) -> float | None:
-        """The larger ε that these very weights had in an earlier export, if any."""
-        query = "SELECT max(epsilon) FROM releases WHERE fingerprint = ?"
-        (before,) = self.db.execute(query, (fingerprint_of(model),)).fetchone()
-        return before if before and _own_epsilon(model) < 0.99 * before else None
+    def costlier_before(self, model: Model) -> tuple[float, float] | None:
+        """A larger (ε, δ) that these very weights had in an earlier export, if any."""
+        query = "SELECT epsilon, delta FROM epsilons WHERE fingerprint = ? ORDER BY epsilon"
+        for before, delta in self.db.execute(query, (fingerprint_of(model),)).fetchall():
+            if _epsilon(figures.of_steps(model.steps, delta)) < 0.99 * before:
+                return before, delta
+        return None
 
     def _seeds(self, portfolio: Portfolio, models: Sequence[Model]) -> list[tuple[Model, str, str]]:
         """Each (model, seed digest, run key) of these models' runs and their ancestors'."""
@@ -185,6 +193,7 @@ class Registry:
             for where, other, called in self.db.execute(query, (digest, key)).fetchall():
                 if where == dataset or other in ours:
                     same = bool(called) and called == _called(model) and other not in ours
+                    same = same and all(_one_history(model.run, r) for r in self._revealed(other))
                     found[model] = found.get(model, True) and same
         return found
 
@@ -195,9 +204,13 @@ def _called(model: Model) -> str:
     return model.run.key if "run_id" in model.fields or not model.file else ""
 
 
-def _own_epsilon(model: Model) -> float:
-    found = figures.of_steps(model.steps, figures.DEFAULT_DELTA).epsilon
-    return math.inf if found is None else found
+def _one_history(ours: Run | None, revealed: Run) -> bool:
+    assert ours
+    return is_prefix(ours.phases, revealed.phases) or is_prefix(revealed.phases, ours.phases)
+
+
+def _epsilon(figure: Figure) -> float:
+    return math.inf if figure.epsilon is None else figure.epsilon
 
 
 def _anchors(portfolio: Portfolio) -> Iterator[tuple[str, int, Run]]:

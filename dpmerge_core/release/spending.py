@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from dpmerge_core import database, steps
 from dpmerge_core.accounting.figures import Figure
@@ -11,6 +12,7 @@ from dpmerge_core.evaluation import Evaluation
 from dpmerge_core.ledger import books, keeping
 from dpmerge_core.ledger.books import UNNAMED, Dataset, name_key
 from dpmerge_core.ledger.charges import Charge, newly_revealed, stored_run
+from dpmerge_core.merge import own_figure
 from dpmerge_core.messages import InputError, Notice, listing, quoted, show_spent
 from dpmerge_core.portfolio.certified import KEYED
 from dpmerge_core.portfolio.units import same_unit
@@ -93,17 +95,8 @@ def spending(evaluation: Evaluation, record: Registry, dataset: str | None) -> S
             f"{records:,}. Give the larger records_per_person."
         )
     again = {run.key: run.length for run in keyed[0]} if len(keyed) == 1 else {}
-    stay = [group for (key, length), group in known.groups.items() if again.get(key, -1) < length]
-    if records and stay and records > min(stay) and any(fresh):
-        return replace(
-            plan,
-            over_budget=(
-                f"Earlier releases from {quoted(name)} were charged for {min(stay):,} records a "
-                f"person. With {records:,}, "
-                "they cost more than the ledger shows, so the budget may not hold. Exporting them "
-                "again with this number corrects that."
-            ),
-        )
+    if records and any(fresh) and (why := known.undercharged(records, again)):
+        return replace(plan, over_budget=why)
     if all(account.allows(charge) for account in known.accounts.values()):
         return plan
     plan = replace(plan, over_budget="-")
@@ -198,8 +191,13 @@ def enter(
     override: str | None,
 ) -> Entry:
     """A repeated export finds its earlier entry, and spends nothing."""
-    record.record(request, released)
     portfolio = evaluation.portfolio
+    relatives = [m for m in portfolio.with_ancestors(list(released)) if m.checkpoint]
+    for model in released:
+        record.record(request, registry.fingerprint_of(model))
+    for model in relatives:
+        own = partial(own_figure, model)
+        record.keep_epsilon(registry.fingerprint_of(model), own, evaluation.delta)
     record.keep_seeds(portfolio, released, name_key(plan.name))
     same = plan.dataset and plan.dataset.requests.get(
         (request, certified.epsilon, evaluation.delta)
@@ -207,7 +205,6 @@ def enter(
     if same and not any(plan.charge.outcomes):
         return same
     revealed = _keyed(steps.union(model.steps for model in released), plan.keys)
-    relatives = [m for m in portfolio.with_ancestors(list(released)) if m.checkpoint]
     return database.append(record.db, {
         "kind": "export",
         "dataset": plan.name,
