@@ -25,7 +25,8 @@ _SCHEMA = (
         "BEGIN SELECT RAISE(ABORT, 'entries are append-only'); END"
         for change in ("update", "delete")
     ),
-    # generation 0 is the model's own run, 1 the run before it, and so on.
+    # generation 0 is the model's own run, 1 the run before it, and so on. -1 is any of several
+    # runs that came from a certificate.
     "CREATE TABLE run_keys (fingerprint TEXT, generation INTEGER, run_key TEXT, "
     "steps INTEGER NOT NULL, PRIMARY KEY (fingerprint, generation, run_key))",
     "CREATE INDEX by_run_key ON run_keys (run_key)",

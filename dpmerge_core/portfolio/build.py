@@ -270,4 +270,5 @@ class _Builder:
             notices=tuple(one.notices),
             sampling_assumed=one.sampling_assumed,
             seed_digests=partial(seeds.digests_in, one.fields),
+            inherited=linked.inherited,
         )

@@ -15,6 +15,7 @@ class Lineage:
     run: Run | None
     steps: Steps
     ancestors: tuple[str, ...]
+    inherited: frozenset[str] = frozenset()
 
 
 @dataclass

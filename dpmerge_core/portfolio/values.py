@@ -30,6 +30,7 @@ class Model:
     sampling_assumed: bool
     # Called only for an export, since the digests are slow to compute.
     seed_digests: Callable[[], set[str]] = set
+    inherited: frozenset[str] = frozenset()  # the keys of the runs that it has from a certificate
 
     @property
     def recorded(self) -> bool:

@@ -14,8 +14,12 @@ from dpmerge_core.accounting import figures
 from dpmerge_core.accounting.figures import Figure
 from dpmerge_core.ledger import books
 from dpmerge_core.portfolio.certified import KEYED
+from dpmerge_core.portfolio.exported import continues
 from dpmerge_core.portfolio.values import Model, Portfolio
 from dpmerge_core.steps import Run, is_prefix, union
+
+# In place of a generation: an average's runs have no order, so a position names none of them.
+UNORDERED = -1
 
 
 @dataclass(frozen=True)
@@ -52,17 +56,18 @@ class Registry:
     def _known_keys(self, portfolio: Portfolio) -> dict[str, dict[str, int]]:
         """For each run, the stored keys that a fingerprint ties it to, and for how many steps."""
         known: dict[str, dict[str, int]] = {}
-        for fingerprint, generation, run in _anchors(portfolio):
+        for model, generation, run in _anchors(portfolio):
             keys = known.setdefault(run.key, {})
-            rows = self.db.execute(
-                "SELECT run_key, steps FROM run_keys WHERE fingerprint = ? AND generation = ?",
-                (fingerprint, generation),
-            ).fetchall()
-            for key, steps in (
-                [(run.key.removeprefix(KEYED), run.length)] if run.key.startswith(KEYED) else rows
-            ):
-                keys[key] = max(keys.get(key, 0), min(steps, run.length))
+            if run.key.startswith(KEYED):
+                keys[run.key.removeprefix(KEYED)] = run.length
+            elif run.key not in model.inherited:
+                for key, steps in self._ties(model, generation):
+                    keys[key] = max(keys.get(key, 0), min(steps, run.length))
         return known
+
+    def _ties(self, model: Model, generation: int) -> list[tuple[str, int]]:
+        query = "SELECT run_key, steps FROM run_keys WHERE fingerprint = ? AND generation = ?"
+        return self.db.execute(query, (fingerprint_of(model), generation)).fetchall()
 
     def run_keys(self, portfolio: Portfolio) -> dict[str, str]:
         """A lasting random key for each run that has, or leads to, a checkpoint."""
@@ -78,7 +83,7 @@ class Registry:
                 free = [
                     k
                     for k in ties
-                    if k not in keys.values() and self._continues(k, ties[k], lengths[run])
+                    if k not in keys.values() and continues(self.db, k, ties[k], lengths[run])
                 ]
                 # A key that was charged comes first: under any other, its steps would pay again.
                 ranked = [(bool(self._revealed(k)), ties[k], k) for k in free]
@@ -90,20 +95,13 @@ class Registry:
         datasets = books.read(self.db).datasets.values()
         return [run for dataset in datasets for run, _ in dataset.revealed.get(key, ())]
 
-    def _continues(self, key: str, tied: int, length: int) -> bool:
-        """If the run went on elsewhere, steps past the last checkpoint known here are a branch."""
-        (longest,) = self.db.execute(
-            "SELECT max(steps) FROM run_keys WHERE run_key = ?", (key,)
-        ).fetchone()
-        return tied >= min(length, longest)
-
     def keep_keys(self, portfolio: Portfolio) -> None:
         keys = self.run_keys(portfolio)
         self.db.executemany(
             "INSERT OR IGNORE INTO run_keys VALUES (?, ?, ?, ?)",
             [
-                (digest, generation, keys[run.key], run.length)
-                for digest, generation, run in _anchors(portfolio)
+                (fingerprint_of(model), generation, keys[run.key], run.length)
+                for model, generation, run in _anchors(portfolio)
             ],
         )
 
@@ -115,7 +113,9 @@ class Registry:
 
     def _keys_of(self, portfolio: Portfolio, models: Sequence[Model]) -> set[str]:
         known = self._known_keys(portfolio)
-        return {key for model in models for run in model.steps for key in known.get(run.key, ())}
+        keys = {key for model in models for run in model.steps for key in known.get(run.key, ())}
+        loaded = (model for model in portfolio.with_ancestors(list(models)) if model.checkpoint)
+        return keys | {key for model in loaded for key, _ in self._ties(model, UNORDERED)}
 
     def drawn_among(self, portfolio: Portfolio, models: Sequence[Model]) -> bool:
         """Whether an earlier draw involved any of these models' steps."""
@@ -213,7 +213,8 @@ def _epsilon(figure: Figure) -> float:
     return math.inf if figure.epsilon is None else figure.epsilon
 
 
-def _anchors(portfolio: Portfolio) -> Iterator[tuple[str, int, Run]]:
+def _anchors(portfolio: Portfolio) -> Iterator[tuple[Model, int, Run]]:
     for model in portfolio.models:
         for generation, run in enumerate(reversed(model.steps) if model.checkpoint else ()):
-            yield fingerprint_of(model), generation, run
+            unordered = run.key in model.inherited and len(model.inherited) > 1
+            yield model, UNORDERED if unordered else generation, run

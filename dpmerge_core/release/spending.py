@@ -1,7 +1,7 @@
 """What an export would spend of its dataset's budget, and the entry that records it."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -66,9 +66,8 @@ def spending(evaluation: Evaluation, record: Registry, dataset: str | None) -> S
     name = known.name if known else name
     sets, chances = _outcomes(evaluation, record)
     keyed = [_keyed(one, keys) for one in sets]
-    involved = {run.key for one in sets for run in one}
     parts: dict[str, list[str]] = {}
-    for model in (m for m in portfolio.models if m.run and m.run.key in involved):
+    for model in _describing(portfolio, steps.union(sets)):
         assert model.run
         named, key = keeping.parts_of(known, model.fields.get("part", ())), keys[model.run.key]
         # A checkpoint that names no part may have seen them all.
@@ -109,6 +108,14 @@ def spending(evaluation: Evaluation, record: Registry, dataset: str | None) -> S
         over_budget=f"This export would pass the budget of ε {budget.epsilon:g}. "
         f"{plan.sentence}{why}",
     )
+
+
+def _describing(portfolio: Portfolio, revealed: Steps) -> Iterator[Model]:
+    """Each run's checkpoints, up to the first that holds all of its revealed steps."""
+    for run in revealed:
+        lengths = {m: m.run.length for m in portfolio.models if m.run and m.run.key == run.key}
+        last = min((length for length in lengths.values() if length >= run.length), default=0)
+        yield from (model for model, length in lengths.items() if length <= max(last, run.length))
 
 
 def _charged_parts(run: Run, known: Dataset | None) -> list[str]:

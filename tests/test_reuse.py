@@ -1,0 +1,96 @@
+"""Exports that come back as parents or inputs, beside the runs that they were made from."""
+
+import shutil
+
+import oracles
+import pytest
+from helpers import account, portfolio, row
+from pytest import approx
+from releasing import export, models
+
+from dpmerge import ledger
+from dpmerge_core.ledger import books
+from dpmerge_core.release import history
+
+DATASET = "Patients 2026"
+
+
+def shipped(folder, name, found, weights):
+    shutil.rmtree(folder / name, ignore_errors=True)
+    release = export(found, weights)
+    shutil.move(release.folder, folder / name)
+
+
+def exports(folder, *names):
+    return portfolio(folder, *({"name": n, "file": f"{n}/public/model.pt"} for n in names))
+
+
+def spent(part=""):
+    return books.current().find(DATASET).accounts[part].spent
+
+
+@pytest.mark.parametrize("keys", ["0123456789", "9876543210"])
+def test_the_order_of_an_averages_runs_means_nothing(tmp_path, monkeypatch, keys):
+    digits = iter(keys)
+    monkeypatch.setattr("dpmerge_core.release.registry.secrets", Keys(digits))
+    child = {"parent": "v1"}
+    shipped(tmp_path, "v1", models(tmp_path, a=1.5, b=1.5), [1, 1])
+    shipped(tmp_path, "c1", models(tmp_path, c=child), [1])
+    shipped(tmp_path, "a1", models(tmp_path, a=1.5), [1])
+    shipped(tmp_path, "b1", models(tmp_path, b=1.5), [1])
+    shipped(tmp_path, "v1", models(tmp_path, b=1.5, a=1.5), [1, 1])
+    shipped(tmp_path, "a2", models(tmp_path, a=1.5, b=1.5, c=child), [1, 0, 0])
+    for other, steps in (("a1", 1000), ("b1", 2000)):
+        both = account(exports(tmp_path, "a2", other))
+        assert both.certified.pld == approx(oracles.pld((1.5, 0.02, steps)), rel=2e-3)
+
+
+class Keys:
+    """Run keys in a known order."""
+
+    def __init__(self, digits):
+        self.token_hex = lambda size: next(digits) * 2 * size
+
+
+def test_an_average_without_its_certificate_is_not_one_of_its_inputs(tmp_path):
+    shipped(tmp_path, "v1", models(tmp_path, a=1.5, b=1.5), [1, 1])
+    shipped(tmp_path, "v2", exports(tmp_path, "v1"), [1])
+    shutil.copy(tmp_path / "v1/public/model.pt", tmp_path / "bare.pt")
+    bare = portfolio(tmp_path, row("bare", file="bare.pt", steps=2000, dataset=DATASET))
+    shipped(tmp_path, "v3", bare, [1])
+    run = {"run_id": "r"}
+    shipped(tmp_path, "x1", models(tmp_path, b=run, x=run | {"steps": 2000}), [0, 1])
+    both = account(exports(tmp_path, "v3", "x1"))
+    assert both.certified.pld >= oracles.pld((1.5, 0.02, 3000))
+
+
+def test_a_draw_is_remembered_by_an_average_that_lost_its_certificate(tmp_path):
+    shipped(tmp_path, "v1", models(tmp_path, a=1.5, b=1.5), [1, 1])
+    shipped(tmp_path, "v2", models(tmp_path, c=3), [1])
+    export(exports(tmp_path, "v1", "v2"), [1, 1], "rs")
+    shutil.copy(tmp_path / "v1/public/model.pt", tmp_path / "bare.pt")
+    again = models(tmp_path, d=3, e={"file": "bare.pt", "steps": 2000})
+    assert history.REPEATED_DRAW in history.with_history(account(again, "rs")).warnings
+
+
+def test_a_later_checkpoint_does_not_move_earlier_steps_to_its_parts(tmp_path):
+    ledger.register(DATASET, epsilon=8, parts=["jan", "feb"])
+    a = {"run_id": "r", "part": "jan"}
+    shipped(tmp_path, "v1", models(tmp_path, a=a), [1])
+    one_run = spent("jan")
+    later = a | {"steps": 2000, "part": "jan;feb"}
+    found = models(tmp_path, a=a, x=later, c={"parent": "v1", "part": "jan"})
+    export(found, [0, 0, 1])
+    assert (spent("jan"), spent("feb")) == (approx(2 * one_run), 0)
+    export(found, [0, 1, 0])
+    assert spent("feb") == approx(2 * one_run)
+
+
+def test_a_branch_in_the_table_does_not_charge_an_exports_steps_again(tmp_path):
+    ledger.register(DATASET, epsilon=8)
+    a, later = {"run_id": "r"}, {"run_id": "r", "steps": 2000}
+    shipped(tmp_path, "v1", models(tmp_path, a=a), [1])
+    one_run = spent()
+    export(models(tmp_path, a=a, x=later), [0, 1])
+    export(models(tmp_path, a=a, y=later, c={"parent": "v1"}), [0, 0, 1])
+    assert spent() == approx(3 * one_run)
