@@ -25,11 +25,13 @@ _SCHEMA = (
         "BEGIN SELECT RAISE(ABORT, 'entries are append-only'); END"
         for change in ("update", "delete")
     ),
-    # generation 0 is the model's own run, 1 the run before it, and so on. -1 is any of several
-    # runs that came from a certificate.
-    "CREATE TABLE run_keys (fingerprint TEXT, generation INTEGER, run_key TEXT, "
-    "steps INTEGER NOT NULL, PRIMARY KEY (fingerprint, generation, run_key))",
-    "CREATE INDEX by_run_key ON run_keys (run_key)",
+    # The checkpoint holds the key's first `steps` steps, then `steps_after` others. -1 stands
+    # for any of several runs that came from a certificate.
+    "CREATE TABLE ties (fingerprint TEXT, steps_after INTEGER, steps INTEGER, run_key TEXT, "
+    "PRIMARY KEY (fingerprint, steps_after, steps, run_key))",
+    "CREATE INDEX by_run_key ON ties (run_key)",
+    # Keys that another installation drew.
+    "CREATE TABLE borrowed_keys (run_key TEXT PRIMARY KEY)",
     "CREATE TABLE draws (request TEXT PRIMARY KEY, drawn TEXT NOT NULL, "
     "first INTEGER NOT NULL, created TEXT NOT NULL)",
     "CREATE TABLE draw_runs (request TEXT, run_key TEXT, PRIMARY KEY (run_key, request))",

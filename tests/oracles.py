@@ -34,3 +34,7 @@ def gaussian(mu, delta=1e-5):
     return optimize.brentq(
         lambda e: gaussian_delta(mu, e) - delta, 0, mu * mu + 20 * mu, xtol=1e-13
     )
+
+
+def rdp_at(order, *phases):
+    return dp.rdp.RdpAccountant([order]).compose(event(*phases)).rdp[0]

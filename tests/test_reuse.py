@@ -13,6 +13,7 @@ from dpmerge_core.ledger import books
 from dpmerge_core.release import history
 
 DATASET = "Patients 2026"
+FIRST, LATER = {"run_id": "r"}, {"run_id": "r", "steps": 2000}
 
 
 def shipped(folder, name, found, weights):
@@ -88,9 +89,62 @@ def test_a_later_checkpoint_does_not_move_earlier_steps_to_its_parts(tmp_path):
 
 def test_a_branch_in_the_table_does_not_charge_an_exports_steps_again(tmp_path):
     ledger.register(DATASET, epsilon=8)
-    a, later = {"run_id": "r"}, {"run_id": "r", "steps": 2000}
-    shipped(tmp_path, "v1", models(tmp_path, a=a), [1])
+    shipped(tmp_path, "v1", models(tmp_path, a=FIRST), [1])
     one_run = spent()
-    export(models(tmp_path, a=a, x=later), [0, 1])
-    export(models(tmp_path, a=a, y=later, c={"parent": "v1"}), [0, 0, 1])
+    export(models(tmp_path, a=FIRST, x=LATER), [0, 1])
+    export(models(tmp_path, a=FIRST, y=LATER, c={"parent": "v1"}), [0, 0, 1])
+    assert spent() == approx(3 * one_run)
+
+
+def assert_at_least(folder, names, steps):
+    assert account(exports(folder, *names)).certified.pld > 0.998 * oracles.pld((1.5, 0.02, steps))
+
+
+def test_later_checkpoints_that_come_back_as_children(tmp_path):
+    ledger.register(DATASET, epsilon=8)
+    shipped(tmp_path, "v1", models(tmp_path, a=FIRST, x=LATER), [1, 0])
+    one_run = spent()
+    shipped(tmp_path, "v2", models(tmp_path, a=FIRST, y=LATER), [1, 0])
+    shipped(tmp_path, "vx", models(tmp_path, x={"parent": "a"}, a={}), [1, 0])
+    shipped(tmp_path, "vy", models(tmp_path, y={"parent": "a"}, a={}), [1, 0])
+    assert_at_least(tmp_path, ["vx", "vy"], 3000)
+    assert spent() > 2.999 * one_run
+
+
+def test_a_continuation_that_is_known_only_through_its_child(tmp_path):
+    shipped(tmp_path, "v1", models(tmp_path, a=FIRST), [1])
+    export(models(tmp_path, a=FIRST, c={"parent": "v1", "steps": 2000}), [1, 0])
+    found = models(tmp_path, a=FIRST, x=LATER | {"file": ""}, c={"parent": "x"})
+    shipped(tmp_path, "vc", found, [0, 0, 1])
+    shipped(tmp_path, "vy", models(tmp_path, a=FIRST, y=LATER), [0, 1])
+    assert_at_least(tmp_path, ["vc", "vy"], 4000)
+
+
+def test_two_installations_continue_one_export(tmp_path, monkeypatch):
+    shipped(tmp_path, "v1", models(tmp_path, a=FIRST), [1])
+    shipped(tmp_path, "vx", models(tmp_path, a=FIRST, x=LATER), [0, 1])
+    monkeypatch.setenv("DPMERGE_HOME", str(tmp_path / "elsewhere"))
+    shipped(tmp_path, "v2", exports(tmp_path, "v1"), [1])
+    shipped(tmp_path, "vy", models(tmp_path, a=FIRST, y=LATER), [0, 1])
+    assert_at_least(tmp_path, ["vx", "vy"], 3000)
+
+
+@pytest.mark.parametrize("fine_tuned", [False, True])
+def test_a_draw_is_remembered_under_a_second_key(tmp_path, fine_tuned):
+    export(models(tmp_path, a=FIRST, b=3), [1, 1], "rs")
+    shipped(tmp_path, "v1", models(tmp_path, a=FIRST, x=LATER), [1, 0])
+    shipped(tmp_path, "v2", models(tmp_path, a=FIRST, y=LATER), [1, 0])
+    shipped(tmp_path, "other", models(tmp_path, d=4), [1])
+    if fine_tuned:
+        found = models(tmp_path, c={"parent": "v2"}, d=4)
+    else:
+        found = exports(tmp_path, "v2", "other")
+    assert history.REPEATED_DRAW in account(found, "rs", [1, 99]).warnings
+
+
+def test_a_corrected_step_count_is_charged_again_and_keeps_its_seed(tmp_path):
+    ledger.register(DATASET, epsilon=8)
+    export(models(tmp_path, a={"seed": 918273645}), [1])
+    one_run = spent()
+    shipped(tmp_path, "v2", models(tmp_path, a={"seed": 918273645, "steps": 2000}), [1])
     assert spent() == approx(3 * one_run)

@@ -13,13 +13,10 @@ from dpmerge_core import database
 from dpmerge_core.accounting import figures
 from dpmerge_core.accounting.figures import Figure
 from dpmerge_core.ledger import books
+from dpmerge_core.portfolio import ties
 from dpmerge_core.portfolio.certified import KEYED
-from dpmerge_core.portfolio.exported import continues
 from dpmerge_core.portfolio.values import Model, Portfolio
 from dpmerge_core.steps import Run, is_prefix, union
-
-# In place of a generation: an average's runs have no order, so a position names none of them.
-UNORDERED = -1
 
 
 @dataclass(frozen=True)
@@ -56,18 +53,11 @@ class Registry:
     def _known_keys(self, portfolio: Portfolio) -> dict[str, dict[str, int]]:
         """For each run, the stored keys that a fingerprint ties it to, and for how many steps."""
         known: dict[str, dict[str, int]] = {}
-        for model, generation, run in _anchors(portfolio):
-            keys = known.setdefault(run.key, {})
-            if run.key.startswith(KEYED):
-                keys[run.key.removeprefix(KEYED)] = run.length
-            elif run.key not in model.inherited:
-                for key, steps in self._ties(model, generation):
-                    keys[key] = max(keys.get(key, 0), min(steps, run.length))
+        for place in _places(portfolio):
+            run, keys = place.run, known.setdefault(place.run.key, {})
+            for key in ties.keys_at(self.db, place):
+                keys[key] = max(keys.get(key, 0), run.length)
         return known
-
-    def _ties(self, model: Model, generation: int) -> list[tuple[str, int]]:
-        query = "SELECT run_key, steps FROM run_keys WHERE fingerprint = ? AND generation = ?"
-        return self.db.execute(query, (fingerprint_of(model), generation)).fetchall()
 
     def run_keys(self, portfolio: Portfolio) -> dict[str, str]:
         """A lasting random key for each run that has, or leads to, a checkpoint."""
@@ -78,15 +68,15 @@ class Registry:
             }
             known = self._known_keys(portfolio)
             keys = {run: run.removeprefix(KEYED) for run in known if run.startswith(KEYED)}
-            for run, ties in known.items():
+            for run, tied in known.items():
                 # Runs that are separate here stay separate, whatever an earlier table said.
                 free = [
                     k
-                    for k in ties
-                    if k not in keys.values() and continues(self.db, k, ties[k], lengths[run])
+                    for k in tied
+                    if k not in keys.values() and ties.continues(self.db, k, tied[k], lengths[run])
                 ]
                 # A key that was charged comes first: under any other, its steps would pay again.
-                ranked = [(bool(self._revealed(k)), ties[k], k) for k in free]
+                ranked = [(bool(self._revealed(k)), tied[k], k) for k in free]
                 keys.setdefault(run, max(ranked)[-1] if ranked else secrets.token_hex(16))
             self._keys[portfolio] = keys
         return self._keys[portfolio]
@@ -97,13 +87,9 @@ class Registry:
 
     def keep_keys(self, portfolio: Portfolio) -> None:
         keys = self.run_keys(portfolio)
-        self.db.executemany(
-            "INSERT OR IGNORE INTO run_keys VALUES (?, ?, ?, ?)",
-            [
-                (fingerprint_of(model), generation, keys[run.key], run.length)
-                for model, generation, run in _anchors(portfolio)
-            ],
-        )
+        for place in _places(portfolio):
+            key = place.run.key
+            ties.keep(self.db, place, keys[key], certified=key.startswith(KEYED))
 
     def stored_draw(self, request: str) -> Draw | None:
         row = self.db.execute(
@@ -112,10 +98,16 @@ class Registry:
         return Draw(row[0], bool(row[1])) if row else None
 
     def _keys_of(self, portfolio: Portfolio, models: Sequence[Model]) -> set[str]:
-        known = self._known_keys(portfolio)
-        keys = {key for model in models for run in model.steps for key in known.get(run.key, ())}
-        loaded = (model for model in portfolio.with_ancestors(list(models)) if model.checkpoint)
-        return keys | {key for model in loaded for key, _ in self._ties(model, UNORDERED)}
+        """Every key that any of these models' steps have had."""
+        runs = {run.key for model in models for run in model.steps}
+        keys = {run.removeprefix(KEYED) for run in runs if run.startswith(KEYED)}
+        own = {
+            m.checkpoint.fingerprint for m in portfolio.with_ancestors([*models]) if m.checkpoint
+        }
+        holders = (p for p in _places(portfolio) if p.run.key in runs and p.after != ties.UNORDERED)
+        for fingerprint in own | {place.fingerprint for place in holders}:
+            keys |= ties.keys_in(self.db, fingerprint, unordered=fingerprint in own)
+        return ties.with_relatives(self.db, keys)
 
     def drawn_among(self, portfolio: Portfolio, models: Sequence[Model]) -> bool:
         """Whether an earlier draw involved any of these models' steps."""
@@ -187,15 +179,25 @@ class Registry:
         """
         keys = self.run_keys(portfolio)
         ours = {keys[run.key] for model in models for run in model.steps}
+        former = self._former_keys(portfolio, models)
         found: dict[Model, bool] = {}
         query = "SELECT dataset, run_key, called FROM seeds WHERE digest = ? AND run_key != ?"
         for model, digest, key in self._seeds(portfolio, models):
             for where, other, called in self.db.execute(query, (digest, key)).fetchall():
-                if where == dataset or other in ours:
+                if other in ours or (where == dataset and other not in former.get(key, ())):
                     same = bool(called) and called == _called(model) and other not in ours
                     same = same and all(_one_history(model.run, r) for r in self._revealed(other))
                     found[model] = found.get(model, True) and same
         return found
+
+    def _former_keys(self, portfolio: Portfolio, models: Sequence[Model]) -> dict[str, set[str]]:
+        """Those that each run had up to the very same weights, as before a corrected step count."""
+        keys, runs = self.run_keys(portfolio), union(model.steps for model in models)
+        return {
+            keys[m.run.key]: ties.last_keys(self.db, fingerprint_of(m))
+            for m in portfolio.models
+            if m.checkpoint and m.run and m.run in runs
+        }
 
 
 def _called(model: Model) -> str:
@@ -213,8 +215,7 @@ def _epsilon(figure: Figure) -> float:
     return math.inf if figure.epsilon is None else figure.epsilon
 
 
-def _anchors(portfolio: Portfolio) -> Iterator[tuple[Model, int, Run]]:
+def _places(portfolio: Portfolio) -> Iterator[ties.Place]:
     for model in portfolio.models:
-        for generation, run in enumerate(reversed(model.steps) if model.checkpoint else ()):
-            unordered = run.key in model.inherited and len(model.inherited) > 1
-            yield model, UNORDERED if unordered else generation, run
+        if model.checkpoint:
+            yield from ties.places(fingerprint_of(model), model.steps, model.inherited)
