@@ -25,10 +25,9 @@ _SCHEMA = (
         "BEGIN SELECT RAISE(ABORT, 'entries are append-only'); END"
         for change in ("update", "delete")
     ),
-    # The checkpoint holds the key's first `steps` steps, then `steps_after` others. -1 stands
-    # for any of several runs that came from a certificate.
-    "CREATE TABLE ties (fingerprint TEXT, steps_after INTEGER, steps INTEGER, run_key TEXT, "
-    "PRIMARY KEY (fingerprint, steps_after, steps, run_key))",
+    # The run at this position of the checkpoint's history is the key's first `steps` steps.
+    "CREATE TABLE ties (fingerprint TEXT, position TEXT, steps INTEGER, run_key TEXT, "
+    "PRIMARY KEY (fingerprint, position, steps, run_key))",
     "CREATE INDEX by_run_key ON ties (run_key)",
     # Keys that another installation drew.
     "CREATE TABLE borrowed_keys (run_key TEXT PRIMARY KEY)",

@@ -8,12 +8,13 @@ from helpers import account, portfolio, row
 from pytest import approx
 from releasing import export, models
 
-from dpmerge import ledger
+from dpmerge import Refused, ledger
 from dpmerge_core.ledger import books
 from dpmerge_core.release import history
 
 DATASET = "Patients 2026"
 FIRST, LATER = {"run_id": "r"}, {"run_id": "r", "steps": 2000}
+SEED = {"seed": 918273645}
 
 
 def shipped(folder, name, found, weights):
@@ -142,9 +143,54 @@ def test_a_draw_is_remembered_under_a_second_key(tmp_path, fine_tuned):
     assert history.REPEATED_DRAW in account(found, "rs", [1, 99]).warnings
 
 
-def test_a_corrected_step_count_is_charged_again_and_keeps_its_seed(tmp_path):
+def zcdp(rho, **more):
+    return {"noise_multiplier": "", "sample_rate": "", "steps": "", "rho": rho, **more}
+
+
+def test_a_corrected_step_count_does_not_shift_the_ancestors(tmp_path):
+    child = {"parent": "g"}
+    first = models(tmp_path, c={"parent": "p"}, d={"parent": "q"}, p=child, q=child, g={})
+    export(first, [0, 0, 0, 0, 1])
+    for last, middle in ("cp", "dq"):
+        rows = {last: {"parent": middle, "steps": 2000}, middle: child, "g": {}}
+        shipped(tmp_path, f"v{middle}", models(tmp_path, **rows), [0, 1, 0])
+    assert_at_least(tmp_path, ["vp", "vq"], 3000)
+
+
+def test_stages_known_by_rho_that_are_cut_in_two_ways(tmp_path):
+    whole, child = zcdp(0.2, parent="g"), zcdp(0.1, parent="g")
+    export(models(tmp_path, c=whole, d=whole, g=zcdp(0.1)), [0, 0, 1])
+    for last, middle in ("cp", "dq"):
+        rows = {last: zcdp(0.1, parent=middle), middle: child, "g": zcdp(0.1)}
+        shipped(tmp_path, f"v{middle}", models(tmp_path, **rows), [0, 1, 0])
+    assert account(exports(tmp_path, "vp", "vq")).certified.epsilon >= oracles.gaussian(0.6**0.5)
+
+
+def test_a_draw_is_remembered_by_the_descendants_of_a_bare_average(tmp_path):
+    shipped(tmp_path, "v1", models(tmp_path, a=1.5, b=1.5), [1, 1])
+    export(models(tmp_path, a=1.5, e=8), [1, 1], "rs")
+    shutil.copy(tmp_path / "v1/public/model.pt", tmp_path / "bare.pt")
+    found = models(tmp_path, m={"file": "bare.pt", "steps": 2000}, c={"parent": "m"})
+    shipped(tmp_path, "v3", found, [0, 1])
+    again = models(tmp_path, k={"parent": "v3"}, d=8)
+    assert history.REPEATED_DRAW in account(again, "rs", [1, 999]).warnings
+
+
+def test_a_seeded_run_goes_on_after_a_corrected_step_count(tmp_path):
     ledger.register(DATASET, epsilon=8)
-    export(models(tmp_path, a={"seed": 918273645}), [1])
-    one_run = spent()
-    shipped(tmp_path, "v2", models(tmp_path, a={"seed": 918273645, "steps": 2000}), [1])
+    export(models(tmp_path, a=SEED), [1])
+    one_run, corrected = spent(), FIRST | SEED | {"steps": 1200}
+    shipped(tmp_path, "v2", models(tmp_path, a=corrected), [1])
+    assert spent() == approx(2.2 * one_run)
+    export(models(tmp_path, a=corrected, x=LATER | SEED), [0, 1])
     assert spent() == approx(3 * one_run)
+
+
+def test_a_seeded_branch_is_questioned_but_does_not_block_the_run(tmp_path):
+    a, later = FIRST | SEED, LATER | SEED
+    export(models(tmp_path, a=a, x=later), [0, 1])
+    export(models(tmp_path, a=a, y=later), [1, 0])
+    with pytest.raises(Refused, match="same-run"):
+        export(models(tmp_path, a=a, y=later), [0, 1])
+    release = export(models(tmp_path, a=a, x=later, z=later | {"steps": 3000}), [0, 0, 1])
+    assert release.certified.pld == approx(oracles.pld((1.5, 0.02, 3000)), rel=2e-3)

@@ -24,7 +24,9 @@ def same_runs(
     pairs = set()
     with database.transaction() as db:
         for name in linked.keys() & checkpoints.keys():
-            for place in ties.places(checkpoints[name].fingerprint, linked[name].steps):
+            for place in ties.places(
+                checkpoints[name].fingerprint, linked[name].steps, _certified(linked[name])
+            ):
                 run = place.run
                 for key in ties.keys_at(db, place):
                     theirs = certified.get(KEYED + key)
@@ -42,6 +44,10 @@ def same_runs(
     }
 
 
+def _certified(one: Lineage) -> set[str]:
+    return {run.key for run in one.steps if run.key.startswith(KEYED)}
+
+
 def _holds(ours: Run, theirs: Run) -> bool:
     alike = replace(ours, key=theirs.key, phases=theirs.phases, group=theirs.group) == theirs
     return alike and is_prefix(theirs.phases, ours.phases)
@@ -50,7 +56,8 @@ def _holds(ours: Run, theirs: Run) -> bool:
 def joined(linked: Mapping[str, Lineage], keys: Mapping[str, str]) -> dict[str, Lineage]:
     def renamed(one: Lineage) -> Lineage:
         steps = tuple(replace(run, key=keys.get(run.key, run.key)) for run in one.steps)
-        certified = (run.key for run in one.steps if run.key.startswith(KEYED))
-        return replace(one, steps=steps, inherited=frozenset(keys.get(k, k) for k in certified))
+        return replace(
+            one, steps=steps, inherited=frozenset(keys.get(k, k) for k in _certified(one))
+        )
 
     return {name: renamed(one) for name, one in linked.items()}

@@ -18,6 +18,7 @@ from dpmerge_core.accounting.figures import Figure, json_epsilon
 from dpmerge_core.evaluation import Evaluation
 from dpmerge_core.ledger.books import UNNAMED
 from dpmerge_core.messages import InputError, Notice, Refused, round_up, show_epsilon
+from dpmerge_core.portfolio import ties
 from dpmerge_core.portfolio.validation import Validation
 from dpmerge_core.release import card, certificate, registry, spending
 from dpmerge_core.release.certificate import Statement
@@ -82,7 +83,7 @@ def export(
             public = Path(scratch, "public")
             files, fingerprint = write_weights(public, models, weights)
             if len(models) > 1:
-                _remember_average(evaluation, request, fingerprint)
+                _remember_average(evaluation, request, fingerprint, plan.spending.keys)
             document = _certificate(evaluation, statement, plan.spending.keys, files) | {
                 "method": method
             }
@@ -118,10 +119,15 @@ def export(
     )
 
 
-def _remember_average(evaluation: Evaluation, request: str, fingerprint: str) -> None:
+def _remember_average(
+    evaluation: Evaluation, request: str, fingerprint: str, keys: dict[str, str]
+) -> None:
     """So that it is known again if it comes back without its certificate."""
     figure = partial(merging.certified_figure, evaluation.portfolio, evaluation.merge)
+    models, _ = evaluation.merge.chosen(evaluation.portfolio)
     with registry.opened() as record:
+        for run in steps.union(model.steps for model in models):
+            ties.keep(record.db, ties.Place(fingerprint, ties.UNORDERED, run), keys[run.key])
         record.record(request, fingerprint)
         record.keep_epsilon(fingerprint, figure, evaluation.delta)
 

@@ -101,12 +101,11 @@ class Registry:
         """Every key that any of these models' steps have had."""
         runs = {run.key for model in models for run in model.steps}
         keys = {run.removeprefix(KEYED) for run in runs if run.startswith(KEYED)}
-        own = {
-            m.checkpoint.fingerprint for m in portfolio.with_ancestors([*models]) if m.checkpoint
-        }
-        holders = (p for p in _places(portfolio) if p.run.key in runs and p.after != ties.UNORDERED)
-        for fingerprint in own | {place.fingerprint for place in holders}:
-            keys |= ties.keys_in(self.db, fingerprint, unordered=fingerprint in own)
+        holders = {fingerprint_of(m) for m in portfolio.with_ancestors([*models]) if m.checkpoint}
+        for place in _places(portfolio):
+            if place.run.key in runs and place.position != ties.UNORDERED:
+                holders.add(place.fingerprint)
+        keys = keys.union(*(ties.keys_in(self.db, fingerprint) for fingerprint in holders))
         return ties.with_relatives(self.db, keys)
 
     def drawn_among(self, portfolio: Portfolio, models: Sequence[Model]) -> bool:
@@ -191,13 +190,20 @@ class Registry:
         return found
 
     def _former_keys(self, portfolio: Portfolio, models: Sequence[Model]) -> dict[str, set[str]]:
-        """Those that each run had up to the very same weights, as before a corrected step count."""
-        keys, runs = self.run_keys(portfolio), union(model.steps for model in models)
-        return {
-            keys[m.run.key]: ties.last_keys(self.db, fingerprint_of(m))
-            for m in portfolio.models
-            if m.checkpoint and m.run and m.run in runs
-        }
+        """Each run's other keys, as from before a corrected step count, where a checkpoint shows
+        that these steps and the revealed ones are on one line."""
+        keys = self.run_keys(portfolio)
+        lengths = {run.key: run.length for run in union(model.steps for model in models)}
+        found: dict[str, set[str]] = {}
+        for model in portfolio.models:
+            if model.checkpoint and (run := model.run) and run.key in lengths:
+                found.setdefault(keys[run.key], set()).update(
+                    key
+                    for key, tied in ties.last_keys(self.db, fingerprint_of(model))
+                    if lengths[run.key] <= run.length
+                    or all(revealed.length <= tied for revealed in self._revealed(key))
+                )
+        return found
 
 
 def _called(model: Model) -> str:
