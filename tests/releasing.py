@@ -4,6 +4,9 @@ from helpers import portfolio, row, save
 
 import dpmerge
 from dpmerge import Merge
+from dpmerge_core.ledger import books
+
+DATASET = "Patients 2026"
 
 
 def models(folder, **rows):
@@ -13,7 +16,7 @@ def models(folder, **rows):
     for name, cells in rows.items():
         save(folder / f"{name}.pt", seed=int.from_bytes(name.encode()))
         listed.append(
-            row(name, file=f"{name}.pt", dataset="Patients 2026")
+            row(name, file=f"{name}.pt", dataset=DATASET)
             | (cells if isinstance(cells, dict) else {"noise_multiplier": cells})
         )
     return portfolio(folder, *listed)
@@ -22,3 +25,7 @@ def models(folder, **rows):
 def export(found, weights, method="lc", **options):
     out = found.folder / f".out {method} {weights}"
     return dpmerge.export(found, Merge(method, weights), out, report=False, **options)
+
+
+def spent(part=""):
+    return books.current().find(DATASET).accounts[part].spent

@@ -11,12 +11,12 @@ import pytest
 from helpers import portfolio, row, save
 from hypothesis import given
 from hypothesis import strategies as st
+from releasing import DATASET, spent
 
 import dpmerge
 from dpmerge import Merge, ledger
 from dpmerge_core.ledger import books
 
-DATASET = "Patients 2026"
 # Every block of steps is alike, so only the bookkeeping can tell two of them apart.
 SIGMA, RATE, BLOCK = 2.0, 0.02, 200
 
@@ -117,5 +117,4 @@ def test_no_sequence_of_exports_loses_a_step(tmp_path_factory, seed):
             listed = chance.sample(list(team.models), chance.randint(1, 4))
             cut = chance.randint(1, len(listed))
             team.export(listed[:cut], listed[cut:], chance.choice(["lc", "lc", "rs"]))
-            spent = books.current().find(DATASET).accounts[""].spent
-            assert spent >= 0.999 * team.owed * one_block
+            assert spent() >= 0.999 * team.owed * one_block

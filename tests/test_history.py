@@ -10,7 +10,7 @@ import oracles
 import pytest
 from helpers import account, codes, portfolio, row
 from pytest import approx
-from releasing import export, models
+from releasing import export, models, spent
 
 from dpmerge import Merge, Refused, ledger
 from dpmerge_core.frontier import table
@@ -85,10 +85,6 @@ def test_a_chosen_run_id_does_not_prove_that_two_runs_are_one(tmp_path):
     other_noise = models(tmp_path / "3", c=chosen | {"noise_multiplier": 8})
     with pytest.raises(Refused, match="had the same seed"):
         export(other_noise, [1], acknowledge=["same-run"])
-
-
-def spent():
-    return books.current().find("Patients 2026").accounts[""].spent
 
 
 def test_checkpoints_that_get_their_run_id_after_an_export(tmp_path):

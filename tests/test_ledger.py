@@ -7,7 +7,6 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-import dp_accounting as dp
 import oracles
 import pytest
 from helpers import account, codes, train
@@ -27,7 +26,7 @@ FIXTURE = Path(__file__).with_name("fixtures") / "ledger-1.sqlite"
 
 
 def renyi(*phases, order=7.5):
-    return dp.rdp.RdpAccountant([order]).compose(oracles.event(*phases)).rdp[0]
+    return oracles.rdp_at(order, *phases)
 
 
 def account_of(name="patients-2026", part=""):

@@ -6,13 +6,11 @@ import oracles
 import pytest
 from helpers import account, portfolio, row
 from pytest import approx
-from releasing import export, models
+from releasing import DATASET, export, models, spent
 
 from dpmerge import Refused, ledger
-from dpmerge_core.ledger import books
 from dpmerge_core.release import history
 
-DATASET = "Patients 2026"
 FIRST, LATER = {"run_id": "r"}, {"run_id": "r", "steps": 2000}
 SEED = {"seed": 918273645}
 
@@ -25,10 +23,6 @@ def shipped(folder, name, found, weights):
 
 def exports(folder, *names):
     return portfolio(folder, *({"name": n, "file": f"{n}/public/model.pt"} for n in names))
-
-
-def spent(part=""):
-    return books.current().find(DATASET).accounts[part].spent
 
 
 @pytest.mark.parametrize("keys", ["0123456789", "9876543210"])
@@ -72,7 +66,7 @@ def test_a_draw_is_remembered_by_an_average_that_lost_its_certificate(tmp_path):
     export(exports(tmp_path, "v1", "v2"), [1, 1], "rs")
     shutil.copy(tmp_path / "v1/public/model.pt", tmp_path / "bare.pt")
     again = models(tmp_path, d=3, e={"file": "bare.pt", "steps": 2000})
-    assert history.REPEATED_DRAW in history.with_history(account(again, "rs")).warnings
+    assert history.REPEATED_DRAW in account(again, "rs").warnings
 
 
 def test_a_later_checkpoint_does_not_move_earlier_steps_to_its_parts(tmp_path):

@@ -51,6 +51,11 @@ class Figure:
         return {"rdp": json_epsilon(self.rdp), "pld": json_epsilon(self.pld)}
 
 
+def or_infinity(epsilon: float | None) -> float:
+    """For comparisons: a figure that is not available bounds nothing."""
+    return math.inf if epsilon is None else epsilon
+
+
 def json_epsilon(epsilon: float | None) -> float | str | None:
     return "inf" if epsilon == math.inf else epsilon
 
@@ -151,8 +156,7 @@ def composition_baselines(sets: Sequence[Steps], delta: float) -> dict[str, floa
     """What the classic theorems give for releasing every set, from each one's (ε, δ) alone."""
 
     def epsilons(share: float) -> list[float]:
-        found = [of_steps(steps, delta * share / len(sets)).epsilon for steps in sets]
-        return [math.inf if epsilon is None else epsilon for epsilon in found]
+        return [or_infinity(of_steps(steps, delta * share / len(sets)).epsilon) for steps in sets]
 
     halves = epsilons(0.5)
     drift = sum(e * math.expm1(e) if e < 300 else math.inf for e in halves)

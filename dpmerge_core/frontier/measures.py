@@ -34,8 +34,7 @@ class Epsilon:
         return self._value(figures.of_costs([cost], [1.0], self.delta))
 
     def _value(self, figure: Figure) -> float:
-        value = getattr(figure, self.accountant)
-        return math.inf if value is None else value
+        return figures.or_infinity(getattr(figure, self.accountant))
 
     def loads(self, costs: Sequence[Cost], limit: float) -> Floats:
         """A lottery is within the limit if Σ chanceᵢ·loadᵢ ≤ 1 in some row."""

@@ -114,7 +114,7 @@ class Charge:
         found = figures.of_lottery(
             self._within(self._view(part, registered)), self.chances, delta
         ).epsilon
-        return math.inf if found is None else found
+        return figures.or_infinity(found)
 
     def to_json(self) -> dict[str, Any]:
         return {

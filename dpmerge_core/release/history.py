@@ -1,11 +1,11 @@
 """What this installation's earlier exports mean for a merge's figure."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from dpmerge_core import merge as merging
 from dpmerge_core import steps
+from dpmerge_core.accounting.figures import or_infinity
 from dpmerge_core.evaluation import Evaluation
 from dpmerge_core.ledger import books
 from dpmerge_core.merge import Merge
@@ -59,8 +59,8 @@ def in_place_of_a_draw(portfolio: Portfolio, merge: Merge, delta: float) -> tupl
         if not _is_repeated_draw(record, portfolio, merge):
             return ()
         outcomes = possible(record, portfolio, merge)
-    own = {model: merging.own_figure(model, delta).epsilon for model in outcomes}
-    order = sorted(own, key=lambda m: -math.inf if own[m] is None else -(own[m] or 0.0))
+    own = {model: or_infinity(merging.own_figure(model, delta).epsilon) for model in outcomes}
+    order = sorted(own, key=lambda m: -own[m])
     return tuple(merging.merge_of(portfolio, "lc", {model: 1.0}) for model in order)
 
 

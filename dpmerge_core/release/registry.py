@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import secrets
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
@@ -11,8 +10,9 @@ from dataclasses import dataclass
 
 from dpmerge_core import database
 from dpmerge_core.accounting import figures
-from dpmerge_core.accounting.figures import Figure
+from dpmerge_core.accounting.figures import Figure, or_infinity
 from dpmerge_core.ledger import books
+from dpmerge_core.merge import own_figure
 from dpmerge_core.portfolio import ties
 from dpmerge_core.portfolio.certified import KEYED
 from dpmerge_core.portfolio.values import Model, Portfolio
@@ -69,6 +69,8 @@ class Registry:
             known = self._known_keys(portfolio)
             keys = {run: run.removeprefix(KEYED) for run in known if run.startswith(KEYED)}
             for run, tied in known.items():
+                if run.startswith(KEYED):
+                    continue
                 # Runs that are separate here stay separate, whatever an earlier table said.
                 free = [
                     k
@@ -77,7 +79,7 @@ class Registry:
                 ]
                 # A key that was charged comes first: under any other, its steps would pay again.
                 ranked = [(bool(self._revealed(k)), tied[k], k) for k in free]
-                keys.setdefault(run, max(ranked)[-1] if ranked else secrets.token_hex(16))
+                keys[run] = max(ranked)[-1] if ranked else secrets.token_hex(16)
             self._keys[portfolio] = keys
         return self._keys[portfolio]
 
@@ -148,14 +150,17 @@ class Registry:
         self.db.executemany(
             "INSERT INTO epsilons VALUES (?, ?, ?) ON CONFLICT (fingerprint, delta) "
             "DO UPDATE SET epsilon = max(epsilon, excluded.epsilon)",
-            [(fingerprint, one, _epsilon(at(one))) for one in {delta, figures.DEFAULT_DELTA}],
+            [
+                (fingerprint, one, or_infinity(at(one).epsilon))
+                for one in {delta, figures.DEFAULT_DELTA}
+            ],
         )
 
     def costlier_before(self, model: Model) -> tuple[float, float] | None:
         """A larger (ε, δ) that these very weights had in an earlier export, if any."""
         query = "SELECT epsilon, delta FROM epsilons WHERE fingerprint = ? ORDER BY epsilon"
         for before, delta in self.db.execute(query, (fingerprint_of(model),)).fetchall():
-            if _epsilon(figures.of_steps(model.steps, delta)) < 0.99 * before:
+            if or_infinity(own_figure(model, delta).epsilon) < 0.99 * before:
                 return before, delta
         return None
 
@@ -215,10 +220,6 @@ def _called(model: Model) -> str:
 def _one_history(ours: Run | None, revealed: Run) -> bool:
     assert ours
     return is_prefix(ours.phases, revealed.phases) or is_prefix(revealed.phases, ours.phases)
-
-
-def _epsilon(figure: Figure) -> float:
-    return math.inf if figure.epsilon is None else figure.epsilon
 
 
 def _places(portfolio: Portfolio) -> Iterator[ties.Place]:

@@ -114,8 +114,10 @@ def _describing(portfolio: Portfolio, revealed: Steps) -> Iterator[Model]:
     """Each run's checkpoints, up to the first that holds all of its revealed steps."""
     for run in revealed:
         lengths = {m: m.run.length for m in portfolio.models if m.run and m.run.key == run.key}
-        last = min((length for length in lengths.values() if length >= run.length), default=0)
-        yield from (model for model, length in lengths.items() if length <= max(last, run.length))
+        last = min(
+            (length for length in lengths.values() if length >= run.length), default=run.length
+        )
+        yield from (model for model, length in lengths.items() if length <= last)
 
 
 def _charged_parts(run: Run, known: Dataset | None) -> list[str]:

@@ -1,7 +1,6 @@
 """Checks an export: recomputes ε from the certificate, and the hashes of the weights."""
 
 import json
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dpmerge_core import storage
-from dpmerge_core.accounting.figures import Figure
+from dpmerge_core.accounting.figures import Figure, or_infinity
 from dpmerge_core.messages import InputError, listing
 from dpmerge_core.portfolio import certified, limits, text
 from dpmerge_core.release import card, certificate
@@ -101,8 +100,7 @@ def _compare(key: str, stated: Mapping[str, Any], figure: Figure) -> list[str]:
     for name in ("epsilon", "pld", "rdp"):
         if stated[name] is None and name != "epsilon":
             continue
-        theirs, ours = float(stated[name]), getattr(figure, name)
-        ours = math.inf if ours is None else ours
+        theirs, ours = float(stated[name]), or_infinity(getattr(figure, name))
         if not ours * _BELOW <= theirs <= ours * _ABOVE + 1e-9:
             problems.append(
                 f"{key}.{name} is stated as {theirs:.7g}, but the steps give {ours:.7g}."
