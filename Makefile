@@ -8,7 +8,7 @@ run: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/python tests/chromium.py
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest $(if $(QUICK),-n auto -m 'not slow') $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -16,7 +16,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 
 screenshot:
-	DPMERGE_SCREENSHOT=docs/merge-page.png $(MAKE) test ARGS="tests/test_browser.py -k first_screen"
+	DPMERGE_SCREENSHOT=docs/merge-page.png $(MAKE) test ARGS="tests/app/test_browser.py -k first_screen"
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv

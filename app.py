@@ -5,17 +5,17 @@ from pathlib import Path
 import streamlit as st
 from starlette.middleware import Middleware
 
-from dpmerge_ui import downloads, shell
 from dpmerge_ui.live.routes import routes
+from dpmerge_ui.shell import downloads, frame
 
 
 def main() -> None:
-    shell.run(Path(__file__).parent / "pages")
+    frame.run(Path(__file__).parent / "pages")
 
 
 app = st.App(
     main,
     routes=[*routes(), downloads.route()],
-    middleware=[Middleware(shell.WorkspaceCookie)],
-    on_script_error=shell.show_error,
+    middleware=[Middleware(frame.WorkspaceCookie)],
+    on_script_error=frame.show_error,
 )

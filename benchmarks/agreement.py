@@ -15,8 +15,9 @@ from report import Report, peak_bytes, portfolio_of
 from scipy import optimize, stats
 
 import dpmerge
-from dpmerge_core import merge as merging
 from dpmerge_core.accounting import pld
+from dpmerge_core.merging.certified import certified_figure, own_figure
+from dpmerge_core.merging.outcomes import outcomes_of
 
 Phase = tuple[float, float, int]
 PORTFOLIOS = 200
@@ -27,7 +28,7 @@ def hard_case(case: dict[str, str]) -> tuple[float, float, int]:
     portfolio = portfolio_of(
         [(float(case["noise_multiplier"]), float(case["sample_rate"]), int(case["steps"]))]
     )
-    figure = merging.own_figure(portfolio.models[0], float(case["delta"]))
+    figure = own_figure(portfolio.models[0], float(case["delta"]))
     gaps = [0.0]
     for key in ("pld", "rdp"):
         ours, right = getattr(figure, key), float(case[key]) if case[key] else None
@@ -121,8 +122,9 @@ def one_portfolio(seed: int) -> tuple[float | None, float | None, float]:
     delta = max(draw(1e-10, 1e-4), 1.1e-13 * sum(steps for _, _, steps in phases))
     merge = dpmerge.Merge("rs" if seed % 2 else "lc", [draw(1e-4, 1) for _ in phases])
     portfolio = portfolio_of(phases)
-    ours = merging.certified_figure(portfolio, merge, delta).pld
-    costs, chances = merging.certified_outcomes(portfolio, merge)
+    ours = certified_figure(portfolio, merge, delta).pld
+    outcomes = outcomes_of(portfolio, merge)
+    costs, chances = [outcome.cost for outcome in outcomes], list(outcomes.values())
     sets = [[phase] for phase in phases] if merge.method == "rs" else [phases]
 
     def above(theirs: float | None) -> float | None:

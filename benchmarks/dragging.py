@@ -8,7 +8,7 @@ from pathlib import Path
 
 from report import Report
 
-from dpmerge_core import demo
+from dpmerge_core.demos import recipes
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from browsing import server, settle, visitor
@@ -99,7 +99,7 @@ def ours(folder: Path) -> dict[str, float]:
 
 
 def run(report: Report) -> None:
-    demo.cached_demo("repeated")
+    recipes.cached_demo("repeated")
     home = Path(os.environ["DPMERGE_HOME"])
     baseline = trivial(home)
     for method, delay in ours(home).items():

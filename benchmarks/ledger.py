@@ -8,8 +8,7 @@ import torch
 from report import Report, median_seconds, scratch_home
 
 import dpmerge
-from dpmerge_core import database
-from dpmerge_core.ledger import books, keeping, statement
+from dpmerge_core.ledger import log, store
 
 
 def release(home: Path, number: int) -> None:
@@ -26,12 +25,10 @@ def release(home: Path, number: int) -> None:
 
 def read_afresh() -> None:
     """What a new process does before it can show or check anything."""
-    dataset = books.Dataset("d")
-    with database.transaction() as db:
-        for entry in database.entries(db):
-            dataset.apply(entry)
-    statement.standing(dataset)
-    statement.log(dataset)
+    (ledger := store.installation()).verify()
+    dataset = ledger.read().datasets["d"]
+    log.standing(dataset)
+    log.rows(dataset)
 
 
 def seconds(releases: int) -> dict[str, float]:
@@ -43,7 +40,7 @@ def seconds(releases: int) -> dict[str, float]:
         return {
             "exporting them all": time.perf_counter() - start,
             "reading and showing the ledger": median_seconds(read_afresh, 9),
-            "verifying it": median_seconds(keeping.verify, 9),
+            "verifying it": median_seconds(store.installation().verify, 9),
         }
 
 

@@ -12,11 +12,12 @@ from report import Report, median_seconds, portfolio_of
 from scipy import special
 
 import dpmerge
-from dpmerge_core import demo
-from dpmerge_core import merge as merging
+from dpmerge_core.demos import recipes
 from dpmerge_core.frontier import combination, selection
 from dpmerge_core.frontier.measures import Epsilon
-from dpmerge_core.models.scoring import Scorer
+from dpmerge_core.merging.certified import certified_figure
+from dpmerge_core.merging.pooled import stepwise_figure
+from dpmerge_core.scoring.scorer import Scorer
 
 DELTA, RATE, STEPS = 1e-5, 0.02, 1000
 RNG = np.random.default_rng(0)
@@ -25,10 +26,8 @@ RNG = np.random.default_rng(0)
 def ours(portfolio: dpmerge.Portfolio, method: str, weights: np.ndarray) -> float | None:
     """Both accountants, from the raw weights."""
     merge = dpmerge.Merge(method, weights.tolist())
-    figure = merging.certified_figure(portfolio, merge, DELTA)
-    return (
-        figure if method == "rs" else merging.stepwise_figure(portfolio, merge, figure, DELTA)
-    ).pld
+    figure = certified_figure(portfolio, merge, DELTA)
+    return (figure if method == "rs" else stepwise_figure(portfolio, merge, figure, DELTA)).pld
 
 
 def selection_move(report: Report, sigmas: list[float]) -> None:
@@ -95,8 +94,8 @@ def run(report: Report) -> None:
         f"{fast * 1e3:.1f} ms, {slow * 1e3:,.0f} ms",
     )
 
-    for name in demo.DEMOS:
-        folder = demo.cached_demo(name)
+    for name in recipes.DEMOS:
+        folder = recipes.cached_demo(name)
         scorer = Scorer(
             dpmerge.load_portfolio(folder), dpmerge.load_validation(folder / "validation.csv")
         )

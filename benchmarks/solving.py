@@ -9,9 +9,9 @@ import torch
 from report import Report
 
 import dpmerge
-from dpmerge_core import demo
+from dpmerge_core.demos import recipes
 from dpmerge_core.frontier.measures import Epsilon
-from dpmerge_core.models.scoring import scorer_for
+from dpmerge_core.scoring.scorer import scorer_for
 
 GRID = [(low, high - low - 1, 101 - high) for low, high in combinations(range(102), 2)]
 # demo: (three of its models, targets)
@@ -20,7 +20,7 @@ CASES = {"repeated": ("ABD", (0.3, 0.4, 0.7, 1.05)), "ladder": ("ACD", (0.7, 1.5
 
 def compare(name: str) -> tuple[list[float], list[float]]:
     """For each basis and target: ε ÷ the target, and the points lost to the grid."""
-    folder, (names, targets) = demo.cached_demo(name), CASES[name]
+    folder, (names, targets) = recipes.cached_demo(name), CASES[name]
     whole, data = dpmerge.load_portfolio(folder), dpmerge.load_validation(folder / "validation.csv")
     portfolio = replace(whole, models=tuple(m for m in whole.models if m.name in names))
     rows = scorer_for(portfolio, data).halves[0]

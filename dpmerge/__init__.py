@@ -1,19 +1,18 @@
 """Merge differentially private models to meet a new ε. docs/api.md lists what stays stable."""
 
 from dpmerge import ledger
-from dpmerge_core.accounting.figures import Figure
-from dpmerge_core.api import account, audit, export, report, solve
+from dpmerge_core.accounting.figures import EpsilonBounds as Figure
+from dpmerge_core.api import account, audit, export, load_portfolio, report, solve
 from dpmerge_core.audit.hidden_state import Audit
-from dpmerge_core.evaluation import Evaluation
+from dpmerge_core.common.errors import InputError, Refused
 from dpmerge_core.frontier.solution import Solution
-from dpmerge_core.merge import Merge
-from dpmerge_core.messages import InputError, Refused
-from dpmerge_core.portfolio.sources import load_portfolio
-from dpmerge_core.portfolio.validation import Validation, load_validation
-from dpmerge_core.portfolio.values import Portfolio
-from dpmerge_core.recorder import record
+from dpmerge_core.merging.evaluation import Evaluation
+from dpmerge_core.merging.merge import Merge
+from dpmerge_core.portfolio.model import Portfolio
+from dpmerge_core.reading.validation.examples import Validation, load_validation
 from dpmerge_core.release.export import Release
 from dpmerge_core.release.verify import Verification, verify
+from dpmerge_core.training.record import record
 
 __all__ = [
     "Audit",

@@ -1,6 +1,77 @@
 """Each dataset's budget. docs/ledger.md lists what stays stable."""
 
-from dpmerge_core.ledger.keeping import register
-from dpmerge_core.ledger.planning import Fit, check
+from collections.abc import Sequence
+
+from dpmerge_core.formats.ledger import Entry
+from dpmerge_core.ledger import commands, planning, store
+from dpmerge_core.ledger.planning import Fit
+from dpmerge_core.steps import Run
 
 __all__ = ["Fit", "check", "register"]
+
+
+def register(
+    dataset: str,
+    *,
+    epsilon: float,
+    delta: float = 1e-5,
+    unit: str = "record",
+    parts: Sequence[str] = (),
+    earlier: Sequence[tuple[float, float]] = (),
+    typical: Run | None = None,
+    reason: str | None = None,
+) -> Entry:
+    """Gives a dataset its budget. Exports that would pass it are refused from then on.
+
+    Args:
+        dataset: Its name, as the runs table has it.
+        epsilon: The budget, for all releases together.
+        delta: The budget's δ.
+        unit: What it protects.
+        parts: The names of parts that hold different people. Each has the whole budget.
+        earlier: All releases known only by an (ε, δ). Left out, those given before stay.
+        typical: A run to fit the filter to, as `--typical-run` gives it.
+        reason: Why an existing budget changes.
+
+    Example:
+        >>> dpmerge.ledger.register("patients 2026", epsilon=3).number
+        1
+    """
+    return commands.register(
+        store.installation(), dataset, epsilon=epsilon, delta=delta, unit=unit, parts=parts,
+        earlier=earlier, typical=typical, reason=reason,
+    )  # fmt: skip
+
+
+def check(
+    dataset: str,
+    *,
+    noise_multiplier: float,
+    sample_rate: float,
+    steps: int,
+    sampling: str = "poisson",
+    records_per_person: int | None = None,
+    parts: Sequence[str] = (),
+) -> Fit:
+    """Whether a run that is still to be trained would fit the budget. It reserves nothing.
+
+    Args:
+        dataset: A name that has a budget.
+        noise_multiplier: The run's σ.
+        sample_rate: Its q.
+        steps: Its length.
+        sampling: 'poisson', 'shuffle' or 'full'.
+        records_per_person: Needed where the budget is for a person.
+        parts: Those that the run would see. None is all.
+
+    Example:
+        >>> _ = dpmerge.ledger.register("patients 2026", epsilon=3)
+        >>> run = {"noise_multiplier": 1.5, "sample_rate": 0.02, "steps": 1000}
+        >>> dpmerge.ledger.check("patients 2026", **run).fits
+        True
+    """
+    return planning.check(
+        store.installation().read(), dataset, noise_multiplier=noise_multiplier,
+        sample_rate=sample_rate, steps=steps, sampling=sampling,
+        records_per_person=records_per_person, parts=parts,
+    )  # fmt: skip

@@ -1,28 +1,66 @@
-"""The calls that the command line and the `dpmerge` package share."""
+"""The public calls, which the command line shares. They use the installation's ledger."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from dpmerge_core.accounting.figures import DEFAULT_DELTA, check_delta
+from dpmerge_core.accounting.figures import DEFAULT_DELTA
 from dpmerge_core.audit import hidden_state
 from dpmerge_core.audit.hidden_state import Audit
-from dpmerge_core.evaluation import Evaluation, evaluate
-from dpmerge_core.frontier import solver
-from dpmerge_core.frontier.measures import Epsilon, HitRate
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.formats.assessment import Assessment
 from dpmerge_core.frontier.solution import Solution
-from dpmerge_core.merge import METHODS, Merge
-from dpmerge_core.messages import InputError
-from dpmerge_core.models.scoring import scorer_for
-from dpmerge_core.portfolio.validation import Validation
-from dpmerge_core.portfolio.values import Portfolio
+from dpmerge_core.ledger import store
+from dpmerge_core.ledger.state import LedgerState
+from dpmerge_core.merging.evaluation import Evaluation, evaluate
+from dpmerge_core.merging.merge import Merge
+from dpmerge_core.portfolio import build
+from dpmerge_core.portfolio.model import Portfolio
+from dpmerge_core.reading import folders
+from dpmerge_core.reading.factories import factory_from
+from dpmerge_core.reading.model_files import read_models
+from dpmerge_core.reading.validation.examples import Validation
+from dpmerge_core.release import best
 from dpmerge_core.release import export as exporting
+from dpmerge_core.release.decision import Request, decide
 from dpmerge_core.release.export import Release
-from dpmerge_core.release.history import with_history
-from dpmerge_core.release.plan import check_target
 from dpmerge_core.report import assessment as assessing
+from dpmerge_core.report import saving
 from dpmerge_core.report.case import Case
+from dpmerge_core.steps import StoredKey
+
+Builder = str | Callable[[], object]
+
+
+def load_portfolio(
+    path: str | os.PathLike[str], *, model: Builder | Sequence[Builder] = ()
+) -> Portfolio:
+    """Reads models and their metadata. Every one of them must have an ε.
+
+    Args:
+        path: A runs table, a folder, a zip or one checkpoint.
+        model: What builds the checkpoints' nn.Module: a function, 'pkg.module:build', or several.
+            MLPs, small CNNs and ResNets need none.
+
+    Example:
+        `dpmerge demo runs` writes the folder that all these examples use.
+
+        >>> dpmerge.load_portfolio("runs").names
+        ('A', 'B', 'C', 'D')
+    """
+    path = Path(path)
+    builders = [model] if isinstance(model, str) or callable(model) else model
+    factories = tuple(map(factory_from, builders))
+    try:
+        base, rows, notices = folders.discover(path)
+        read = read_models(rows, lambda name: folders.locate(base, name, path))
+    except OSError as error:
+        raise InputError(f"{error.filename or path}: {error.strerror}. Check the path.") from None
+    draft = build.build(read, notices)
+    if draft.problems:
+        raise InputError("\n".join(dict.fromkeys(draft.problems.values())))
+    return replace(draft.portfolio, source=path, folder=base, factories=factories)
 
 
 def account(
@@ -32,42 +70,22 @@ def account(
     delta: float = DEFAULT_DELTA,
     validation: Validation | None = None,
 ) -> Evaluation:
-    """The merge's ε and accuracy, with their warnings and assumptions. It releases nothing."""
-    return with_history(evaluate(portfolio, merge, delta=delta, validation=validation))
+    """The merge's ε and accuracy, with their warnings and assumptions. It releases nothing.
 
+    Args:
+        portfolio: From `load_portfolio`.
+        merge: The method and the weights.
+        delta: The δ at which every ε is given.
+        validation: From `load_validation`. Without it, scores come from the runs table.
 
-def report(
-    portfolio: Portfolio,
-    merge: Merge,
-    out: str | os.PathLike[str],
-    *,
-    epsilon: float | None = None,
-    delta: float = DEFAULT_DELTA,
-    validation: Validation | None = None,
-    assessment: str | os.PathLike[str] | None = None,
-    dataset: str | None = None,
-    audit: Audit | None = None,
-) -> Path:
-    """Writes the report as .pdf or .docx. `assessment` is a file of answers from the app."""
-    from dpmerge_core.report import content, rendering
-
-    out = Path(out)
-    check_target(epsilon)
-    if (render := rendering.RENDERERS.get(out.suffix.lower())) is None:
-        raise InputError(
-            f"{out.name}: a report is a .pdf or a .docx. End its name in one of those."
-        )
-    answers = assessing.read(Path(assessment)) if assessment else assessing.Assessment()
-    evaluation = account(portfolio, merge, delta=delta, validation=validation)
-    made = render(content.blocks(Case(evaluation, epsilon, answers, {}, dataset, audit)))
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_bytes(made)
-    except OSError as error:
-        raise InputError(
-            f"{out}: cannot write here ({error.strerror}). Choose another place."
-        ) from None
-    return out
+    Example:
+        >>> portfolio = dpmerge.load_portfolio("runs")
+        >>> result = dpmerge.account(portfolio, dpmerge.Merge("lc", [1, 1, 1, 0]))
+        >>> round(result.certified.epsilon, 2)
+        0.45
+    """
+    evaluation = evaluate(portfolio, merge, delta=delta, validation=validation)
+    return decide(evaluation, _ledger_for(portfolio)).evaluation
 
 
 def solve(
@@ -82,49 +100,30 @@ def solve(
     delta: float = DEFAULT_DELTA,
     validation: Validation | None = None,
 ) -> Solution:
-    """The most accurate merge within `epsilon` or `hit_rate`, or the most private with `accuracy`.
+    """The best merge for one goal. A goal that cannot be reached gets the nearest merge.
 
-    `accuracy` is in the validation data's metric. An unreachable goal gets the nearest merge.
+    Args:
+        portfolio: From `load_portfolio`.
+        epsilon: Find the most accurate merge within this ε.
+        accuracy: Or the most private merge with this score, in the validation data's metric.
+        hit_rate: Or the most accurate merge of which no attack recognises a larger share.
+        false_alarms: The attack's rate of false alarms, for `hit_rate`.
+        method: 'rs' or 'lc', to keep to one of them.
+        basis: 'certified', or 'stepwise' to go by the estimate.
+        delta: The δ at which every ε is given.
+        validation: From `load_validation`.
+
+    Example:
+        >>> portfolio = dpmerge.load_portfolio("runs")
+        >>> data = dpmerge.load_validation("runs/validation.csv")
+        >>> found = dpmerge.solve(portfolio, epsilon=0.5, validation=data)
+        >>> found.reachable, found.merge.method
+        (True, 'lc')
     """
-    check_delta(delta)
-    check_target(epsilon)
-    if [epsilon, accuracy, hit_rate].count(None) != 2:
-        raise InputError("Give one goal: epsilon, accuracy or hit rate.")
-    if method not in (None, *METHODS) or basis not in ("certified", "stepwise"):
-        raise InputError("method is 'rs' or 'lc', and basis is 'certified' or 'stepwise'.")
-    scorer = scorer_for(portfolio, validation)
-    if misfits := [] if scorer.singles() else scorer.misfits():
-        raise misfits[0]
-    if accuracy is not None:
-        if not 0 <= accuracy <= (1 if scorer.metric.sign > 0 else 1e300):
-            raise InputError(f"accuracy is {accuracy:g}. Give a share from 0 to 1, such as 0.9.")
-        found = solver.most_private(scorer, Epsilon(delta, basis), accuracy, method)
-    elif hit_rate is not None:
-        if not (0 < false_alarms < 1 and 0 < hit_rate <= 1) or basis != "certified":
-            raise InputError(
-                "A hit rate and its false alarms are shares above 0, such as 0.05 and 0.01, on the "
-                "certified basis."
-            )
-        found = solver.most_accurate(scorer, HitRate(delta, false_alarms), hit_rate, method)
-    else:
-        found = solver.most_accurate(scorer, Epsilon(delta, basis), epsilon or 0.0, method)
-    if found.merge is None:
-        return found
-    evaluation = account(portfolio, found.merge, delta=delta, validation=validation)
-    if evaluation.instead:
-        # An earlier draw has used up what a random pick could gain.
-        return solve(
-            portfolio,
-            epsilon=epsilon,
-            accuracy=accuracy,
-            hit_rate=hit_rate,
-            false_alarms=false_alarms,
-            method="lc",
-            basis=basis,
-            delta=delta,
-            validation=validation,
-        )
-    return replace(found, evaluation=evaluation)
+    return best.solve(
+        portfolio, _ledger_for(portfolio), epsilon=epsilon, accuracy=accuracy, hit_rate=hit_rate,
+        false_alarms=false_alarms, method=method, basis=basis, delta=delta, validation=validation,
+    )  # fmt: skip
 
 
 def export(
@@ -140,23 +139,73 @@ def export(
     override: str | None = None,
     report: bool = True,
 ) -> Release:
-    """Writes the merged model and its certificate to the folder `out`.
+    """Charges the merge to its dataset, and writes the model with its certificate.
 
-    Raises Refused if the merge misses the target `epsilon`, or needs an acknowledgement whose code
-    is not in `acknowledge`, or would pass its dataset's budget with no reason in `override`.
+    Args:
+        portfolio: From `load_portfolio`.
+        merge: The method and the weights.
+        out: A new or empty folder, or the one that holds this same export.
+        epsilon: The target.
+        delta: The δ at which every ε is given.
+        validation: From `load_validation`, for the scores in the record and the report.
+        acknowledge: The codes of the caveats that you accept.
+        dataset: Whose budget it spends, in place of the table's dataset.
+        override: The reason for going over that budget.
+        report: Whether to write internal/report.pdf.
+
+    Raises:
+        Refused: It misses the target, passes the budget, or needs an acknowledgement. That costs
+            nothing.
+
+    Example:
+        >>> portfolio = dpmerge.load_portfolio("runs")
+        >>> merge = dpmerge.Merge("lc", [1, 1, 1, 0])
+        >>> release = dpmerge.export(portfolio, merge, "release", epsilon=0.5)
+        >>> sorted(path.name for path in release.folder.iterdir())
+        ['internal', 'public']
     """
-    evaluation = account(portfolio, merge, delta=delta, validation=validation)
-    release = exporting.export(
-        evaluation,
-        Path(out),
-        target=epsilon,
-        acknowledge=acknowledge,
-        dataset=dataset,
-        override=override,
-    )
+    ledger, request = store.installation(), Request(epsilon, dataset, acknowledge, override)
+    evaluation = evaluate(portfolio, merge, delta=delta, validation=validation)
+    release = exporting.export(evaluation, Path(out), ledger, request)
     if report:
-        add_report(release, Case(evaluation, epsilon, dataset=dataset))
+        saving.add_to_export(release, Case(decide(evaluation, ledger.read(), request)))
     return release
+
+
+def report(
+    portfolio: Portfolio,
+    merge: Merge,
+    out: str | os.PathLike[str],
+    *,
+    epsilon: float | None = None,
+    delta: float = DEFAULT_DELTA,
+    validation: Validation | None = None,
+    assessment: str | os.PathLike[str] | None = None,
+    dataset: str | None = None,
+    audit: Audit | None = None,
+) -> Path:
+    """Writes a report for a data protection impact assessment.
+
+    Args:
+        portfolio: From `load_portfolio`.
+        merge: The method and the weights.
+        out: A file whose name ends in .pdf or .docx.
+        epsilon: The target.
+        delta: The δ at which every ε is given.
+        validation: From `load_validation`.
+        assessment: A file of answers, as the app's Report page saves it.
+        dataset: Its name in the ledger, in place of the table's dataset.
+        audit: From `audit`, to include as evidence.
+
+    Example:
+        >>> portfolio = dpmerge.load_portfolio("runs")
+        >>> dpmerge.report(portfolio, dpmerge.Merge("lc", [1, 1, 1, 0]), "dpia.pdf").name
+        'dpia.pdf'
+    """
+    answers = assessing.read(Path(assessment)) if assessment else Assessment()
+    evaluation = evaluate(portfolio, merge, delta=delta, validation=validation)
+    decision = decide(evaluation, store.installation().read(), Request(epsilon, dataset))
+    return saving.save(Case(decision, answers, audit=audit), Path(out))
 
 
 def audit(
@@ -170,22 +219,31 @@ def audit(
     noise_scale: float = 1.0,
     delta: float = DEFAULT_DELTA,
 ) -> Audit:
-    """A lower bound on the ε of the mechanism that the metadata describes."""
+    """A lower bound on the ε of the mechanism that the metadata describes, from a simulated attack.
+
+    Args:
+        portfolio: From `load_portfolio`.
+        merge: The method and the weights.
+        adversary: 'every-step', 'every-k' or 'amplifying'.
+        every: The k of 'every-k'.
+        runs: How many are simulated with the canary, and as many without.
+        seed: Of the simulation.
+        noise_scale: Below 1, it plants a fault: the runs add that share of their noise.
+        delta: The δ at which ε is given.
+
+    Example:
+        >>> portfolio = dpmerge.load_portfolio("runs")
+        >>> dpmerge.audit(portfolio, dpmerge.Merge("lc", [1, 1, 1, 0]), runs=10_000).epsilon < 0.45
+        True
+    """
     evaluation = evaluate(portfolio, merge, delta=delta)
     return hidden_state.audit(
         evaluation, adversary=adversary, every=every, runs=runs, seed=seed, noise_scale=noise_scale
     )
 
 
-def add_report(release: Release, case: Case) -> None:
-    """As things stand after the draw, so that its figure is the certificate's."""
-    from dpmerge_core.report import content, rendering
-
-    old = case.evaluation
-    case = replace(
-        case,
-        evaluation=account(
-            old.portfolio, old.merge, delta=old.delta, validation=old.scorer.validation
-        ),
-    )
-    (release.folder / "internal" / "report.pdf").write_bytes(rendering.pdf(content.blocks(case)))
+def _ledger_for(portfolio: Portfolio) -> LedgerState:
+    """The ledger can know nothing of rows that have neither a file nor a certificate."""
+    keys = (run.key for model in portfolio.models for run in model.steps)
+    known = any(m.file for m in portfolio.models) or any(isinstance(k, StoredKey) for k in keys)
+    return store.installation().read() if known else LedgerState()

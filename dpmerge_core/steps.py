@@ -38,6 +38,61 @@ class Claim:
 
 
 @dataclass(frozen=True)
+class DeclaredRun:
+    """The checkpoints that one table gives the same run_id."""
+
+    run_id: str
+    restarted_after: str | None = None  # the model from which a fresh engine went on
+
+
+@dataclass(frozen=True)
+class RunOfModel:
+    """The run of a model that has no run_id."""
+
+    model: str
+
+
+@dataclass(frozen=True)
+class StatisticsOfModel:
+    """A model's BatchNorm statistics, which saw the data without noise."""
+
+    model: str
+
+
+@dataclass(frozen=True)
+class StoredKey:
+    """The random key under which a certificate or a ledger entry lists a run."""
+
+    key: str
+    version_1: str | None = None  # the key as a version 1 certificate has it
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        """All that a ledger may know it as."""
+        return (self.key, self.version_1) if self.version_1 else (self.key,)
+
+
+# Runs with equal keys are the same run. Only a StoredKey means anything outside its portfolio.
+RunKey = DeclaredRun | RunOfModel | StatisticsOfModel | StoredKey
+
+
+def label_of(key: RunKey) -> str:
+    """The key as text. Stored seeds and audits hold it, so it cannot change. It is never parsed."""
+    match key:
+        case DeclaredRun(run_id, None):
+            return f"run:{run_id}"
+        case DeclaredRun(run_id, parent):
+            return f"run:{run_id} after {parent}"
+        case RunOfModel(model):
+            return f"model:{model}"
+        case StatisticsOfModel(model):
+            return f"statistics:{model}"
+        case StoredKey(text, version_1):
+            return f"key:{version_1 or text}"
+    raise TypeError(f"{key!r} is no run key")
+
+
+@dataclass(frozen=True)
 class Run:
     """The first steps of one training run: as many as `phases` holds.
 
@@ -45,7 +100,7 @@ class Run:
     Runs with a label in common in `noise_sources` drew the same noise.
     """
 
-    key: str
+    key: RunKey
     phases: tuple[Phase, ...] = ()
     shuffled: bool = False
     claim: Claim | None = None
@@ -67,7 +122,7 @@ def count(phases: Iterable[Phase]) -> int:
 
 def union(sets: Iterable[Steps]) -> Steps:
     """What showing all of `sets` reveals: each run once, as far as any of them goes."""
-    longest: dict[str, Run] = {}
+    longest: dict[RunKey, Run] = {}
     for steps in sets:
         for run in steps:
             if run.key not in longest or run.length > longest[run.key].length:

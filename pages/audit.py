@@ -4,9 +4,10 @@ import streamlit as st
 
 from dpmerge_core.audit import hidden_state
 from dpmerge_core.audit.simulation import ADVERSARIES
-from dpmerge_ui import audit_views, shown, words
+from dpmerge_ui.audit import results
+from dpmerge_ui.shell import proposal, words
 
-now = shown.current()
+now = proposal.current()
 state, evaluation = now.space.state, now.evaluation
 simulated, real = st.tabs(["Audit the figures", "Membership test on the real model"])
 
@@ -48,19 +49,19 @@ with simulated:
             now.space.save()
         st.caption(hidden_state.SCOPE)
     with right:
-        audit = state.audits.get(state.source)
+        audit = now.space.audit
         if audit is None or audit.about != hidden_state.subject(evaluation):
             st.info("This merge has not been audited yet. The result will go into the report.")
         else:
             (st.error if audit.exceeds(evaluation) else st.info)(
                 words.plain(audit.verdict(evaluation))
             )
-            audit_views.figures(audit, evaluation)
+            results.figures(audit, evaluation)
             first, second = st.columns(2)
             with first:
-                audit_views.scores(audit)
+                results.scores(audit)
             with second:
-                audit_views.curve(audit, evaluation)
+                results.curve(audit, evaluation)
             st.caption(words.plain(f"{audit.method} The result goes into the report."))
             if st.button("Leave it out of the report", type="tertiary"):
                 del state.audits[state.source]
@@ -68,4 +69,4 @@ with simulated:
                 st.rerun()
 
 with real:
-    audit_views.membership_test(now)
+    results.membership_test(now)

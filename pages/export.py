@@ -2,12 +2,11 @@
 
 import streamlit as st
 
-from dpmerge_core.release import registry
-from dpmerge_core.release.history import is_lottery
-from dpmerge_core.release.plan import plan_export
-from dpmerge_ui import exporting, shown, tiles, words
+from dpmerge_ui.export import checkout
+from dpmerge_ui.live import tiles
+from dpmerge_ui.shell import proposal, words
 
-now = shown.current()
+now = proposal.current()
 evaluation, settings = now.evaluation, now.settings
 left, right = st.columns([8, 3], gap="large")
 
@@ -29,24 +28,23 @@ with left:
         anchor=False,
     )
     tiles.tiles(now.space, now.loaded.scorer, settings, "exact")
-    exporting.ingredients(evaluation, now.loaded, settings.target)
-    dataset = exporting.dataset_choice(now)
-    with registry.opened() as record:
-        plan = plan_export(evaluation, settings.target, record, dataset)
-    warnings = [w.message for w in evaluation.warnings if w.message != plan.refusal]
+    checkout.ingredients(evaluation, now.loaded, settings.target)
+    checkout.dataset_choice(now)
+    decision, obstacles = now.decision, now.decision.obstacles
+    warnings = [w.message for w in decision.warnings if w.message != obstacles.refusal]
     words.warn([*words.loading_warnings(now.loaded), *warnings])
-    request = (now.loaded.scorer, evaluation.merge, settings.delta, settings.target, dataset)
+    request = (now.loaded.scorer, evaluation.merge, settings.delta, decision.request)
     # The click is for what was on the screen, which another tab may have changed since.
     clicked = st.session_state.pop("export_clicked", None)
     made_for, release, bundle = st.session_state.get("export", (None, None, None))
     if made_for == request and bundle.exists():
-        exporting.result(release, bundle)
-    elif plan.refusal:
-        words.fail([plan.refusal])
+        checkout.result(release, bundle)
+    elif obstacles.refusal:
+        words.fail([obstacles.refusal])
         st.page_link("pages/merge.py", label="Back to Merge", icon=":material/arrow_back:")
     else:
-        override = exporting.budget(plan)
-        codes = exporting.acknowledgements(plan)
+        override = checkout.budget(decision.spending)
+        codes = checkout.acknowledgements(obstacles)
         if clicked not in (None, request):
             words.warn(
                 [
@@ -56,7 +54,7 @@ with left:
             )
         ready = codes is not None and override is not None
         st.button(
-            "Draw once and export" if is_lottery(evaluation) else "Export",
+            "Draw once and export" if evaluation.is_lottery else "Export",
             type="primary",
             disabled=not ready,
             key="export_button",
@@ -67,6 +65,6 @@ with left:
             with st.spinner("Recomputing ε with dp-accounting, and writing the files…"):
                 st.session_state["export"] = (
                     request,
-                    *exporting.write(now, codes or [], dataset, override),
+                    *checkout.write(now, codes or [], override),
                 )
             st.rerun()

@@ -4,9 +4,10 @@ import numpy as np
 import plotly.graph_objects as go
 import streamlit as st
 
-from dpmerge_core.mean_estimation import Releases
-from dpmerge_core.messages import show_epsilon
-from dpmerge_ui import pareto, plots, words
+from dpmerge_core.common.display import show_epsilon
+from dpmerge_core.demos.mean_estimation import Releases
+from dpmerge_ui.merge import pareto
+from dpmerge_ui.shell import plots, words
 
 SHARES = np.unique([*np.linspace(0, 1, 41), *np.geomspace(1e-7, 0.1, 25)])
 

@@ -2,32 +2,41 @@
 
 import streamlit as st
 
-from dpmerge_core.evaluation import evaluate
-from dpmerge_core.ledger import books
-from dpmerge_core.messages import InputError
-from dpmerge_core.release import registry
-from dpmerge_core.release.spending import spending
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.ledger.dataset import UNNAMED
+from dpmerge_core.ledger.store import installation
 from dpmerge_core.workspace import weights
-from dpmerge_ui import ledger_views, state, words
+from dpmerge_ui.ledger import forms, standing
+from dpmerge_ui.shell import state, words
+from dpmerge_ui.shell.state import Loaded
 
 with st.container(gap=None):
     space = state.workspace()
     portfolio = state.load(space).portfolio
-found = books.current()
-own = space.state.ledger_name or portfolio.dataset or books.UNNAMED
-own = known.name if (known := found.find(own)) else own
+real = installation()
+own = space.ledger_name or portfolio.dataset or UNNAMED
+own = known.name if (known := space.ledger.read().find(own)) else own
 name = st.selectbox(
-    "Dataset", list(dict.fromkeys([own, *found.names])), accept_new_options=True, width=480,
+    "Dataset", list(dict.fromkeys([own, *real.read().names])), accept_new_options=True, width=480,
     help="Type a new name to give a new dataset a budget.",
 )  # fmt: skip
-dataset = found.find(name)
+# While a demo is on show, every other name is still a real dataset's.
+ledger = space.ledger if name == own else real
+dataset = ledger.read().find(name)
+if ledger != real:
+    with st.container(horizontal=True, vertical_alignment="center"):
+        st.caption("The demos spend in a practice ledger that is yours alone.", width="content")
+        if st.button("Reset it", icon=":material/restart_alt:", disabled=not ledger.path.exists()):
+            space.reset_demo_ledger()
+            st.session_state.pop("export", None)
+            st.rerun()
 left, right = st.columns(2, gap="large")
 
 with left:
     st.subheader("Spent and left", anchor=False)
     if dataset:
-        ledger_views.spent(dataset)
-        ledger_views.timeline(dataset)
+        standing.spent(dataset)
+        standing.timeline(dataset)
     else:
         st.markdown(
             "Nothing is recorded for this dataset yet. Each export is, with or without a budget."
@@ -46,32 +55,28 @@ with right:
     chosen = merge.chosen(portfolio)[0] if merge else ()
     if merge and settings and all(model.file for model in chosen):
         try:
-            evaluation = evaluate(portfolio, merge, delta=settings.delta)
-            with registry.opened() as record:
-                plan = spending(evaluation, record, space.state.ledger_name)
-            cost = (
-                plan.over_budget or plan.sentence
-                if evaluation.certified.finite
-                else "It has no finite ε."
-            )
+            decision = state.decision_on(space, Loaded(portfolio), settings, merge)
+            spending = decision.spending
+            cost = spending.over_budget or spending.sentence
+            cost = cost if decision.figure.finite else "It has no finite ε."
         except InputError as error:
             cost = str(error)
         st.markdown(f"**The next export**: {words.plain(f'{merge.describe(portfolio)}. {cost}')}")
     if dataset and dataset.budget:
         runs = (model.run for model in chosen if model.run and model.run.phases)
         least_noisy = min(runs, key=lambda run: run.phases[-1].noise_multiplier, default=None)
-        ledger_views.planner(dataset, least_noisy)
+        forms.planner(ledger, dataset, least_noisy)
     with st.expander(
         "Change the budget" if dataset and dataset.budget else "Set a budget",
         expanded=not (dataset and dataset.budget),
     ):
-        ledger_views.budget_form(name, dataset, portfolio.protected)
+        forms.budget_form(ledger, name, dataset, portfolio.protected)
     if dataset:
         with st.expander("Record an outside release"):
-            ledger_views.outside_form(dataset)
+            forms.outside_form(ledger, dataset)
         with st.expander("Correct an entry"):
-            ledger_views.correction_form(dataset)
+            forms.correction_form(ledger, dataset)
 
 if dataset:
     st.subheader("The log", anchor=False)
-    ledger_views.log(dataset)
+    standing.entries(ledger, dataset)

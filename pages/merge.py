@@ -2,13 +2,14 @@
 
 import streamlit as st
 
-from dpmerge_core import api
-from dpmerge_core.evaluation import STEPWISE_CAVEAT
-from dpmerge_core.messages import InputError
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.merging.evaluation import STEPWISE_CAVEAT
 from dpmerge_core.workspace import weights
 from dpmerge_core.workspace.store import OWN
-from dpmerge_ui import candidates, state, subgroups, tiles, words
-from dpmerge_ui import merge_controls as controls
+from dpmerge_ui.live import tiles
+from dpmerge_ui.merge import candidates
+from dpmerge_ui.merge import controls as controls
+from dpmerge_ui.shell import state, subgroups, words
 
 # Spinners come and go in a container of their own, so that they move nothing else.
 page = st.container(gap=None)
@@ -38,9 +39,7 @@ with right.container(gap="xsmall"):
         tiles.refine(space, loaded.scorer, settings)
     try:
         if merge := weights.merge_from(settings, loaded.portfolio):
-            evaluation = api.account(
-                loaded.portfolio, merge, delta=settings.delta, validation=loaded.validation
-            )
+            evaluation = state.decision_on(space, loaded, settings, merge).evaluation
     except InputError:
         pass  # The tiles say why.
     if evaluation:
@@ -48,7 +47,7 @@ with right.container(gap="xsmall"):
         warnings += [w.message for w in evaluation.warnings if w.code != "earlier_release"]
         if evaluation.certified.finite and evaluation.certified.note:
             warnings.append(evaluation.certified.note)
-    candidates.plot(loaded, settings, evaluation, 460)
+    candidates.plot(space, loaded, settings, evaluation, 460)
 
     with st.container(horizontal=True, vertical_alignment="center", gap="xsmall", key="technical"):
         st.toggle(
@@ -83,7 +82,7 @@ with right.container(gap="xsmall"):
                     subgroups.choices(loaded)
                 subgroups.of_merge(evaluation, loaded, settings.target)
         if loaded.scorer.singles():
-            candidates.frontier_download(loaded, settings)
+            candidates.frontier_download(space, loaded, settings)
     with st.container(horizontal=True, vertical_alignment="center", gap="xsmall"):
         if warnings:
             count = f"{len(warnings)} warning{'s' * (len(warnings) > 1)} below"
@@ -93,5 +92,5 @@ with right.container(gap="xsmall"):
         if space.state.source != OWN and not space.state.presenting:
             st.caption(words.demo_note(space.state.source), width="content")
             st.page_link("pages/models.py", label=":small[:blue[Use your own models]]")
-    candidates.comparison(loaded, settings)
+    candidates.comparison(space, loaded, settings)
     words.warn(warnings)

@@ -2,13 +2,18 @@
 
 import streamlit as st
 
-from dpmerge_core import demo
-from dpmerge_core.workspace.store import OWN, Settings
-from dpmerge_ui import lineage, model_table, running, state, subgroups, uploads, words
+from dpmerge_core.demos import recipes
+from dpmerge_core.formats.workspace import Settings
+from dpmerge_core.workspace.store import OWN
+from dpmerge_ui.models import family_tree, missing_settings, model_table, uploads
+from dpmerge_ui.shell import state, subgroups, words
 
 with st.container():
     space = state.workspace()
-sources = {OWN: "My models", **{name: f"Demo: {d.title.lower()}" for name, d in demo.DEMOS.items()}}
+sources = {
+    OWN: "My models",
+    **{name: f"Demo: {d.title.lower()}" for name, d in recipes.DEMOS.items()},
+}
 st.segmented_control(
     "Portfolio",
     list(sources),
@@ -55,10 +60,10 @@ if loaded.portfolio.models:
             st.subheader("Each model on its own", anchor=False)
             subgroups.choices(loaded)
         model_table.summary(loaded, delta)
-        running.questions(space, loaded)
+        missing_settings.questions(space, loaded)
         model_table.warnings(loaded)
-        lineage.tree(loaded.portfolio, delta)
-        lineage.skipping(loaded.portfolio, delta)
+        family_tree.tree(loaded.portfolio, delta)
+        family_tree.skipping(loaded.portfolio, delta)
         with st.expander("What was assumed", expanded=len(loaded.portfolio.models) <= 4):
             model_table.assumptions(loaded, delta)
         if loaded.scorer.measured():

@@ -5,11 +5,13 @@ from functools import partial
 
 import streamlit as st
 
+from dpmerge_core.formats.assessment import Assessment, to_json
 from dpmerge_core.report import assessment, caveats, content, rendering
 from dpmerge_core.workspace.store import Workspace
-from dpmerge_ui import assessing, shown, words
+from dpmerge_ui.report import questionnaire
+from dpmerge_ui.shell import proposal, words
 
-now = shown.current()
+now = proposal.current()
 case = now.case()
 with st.container(gap=None), st.spinner("Confirming the figure with dp-accounting…"):
     headline = case.headline
@@ -27,15 +29,15 @@ with left:
     ]
     tabs = st.tabs(names)
     with tabs[5]:
-        assessing.risks_and_actions(now.space)
+        questionnaire.risks_and_actions(now.space)
     known = caveats.known(now.evaluation)
     for tab, questions in zip([*tabs[:5], tabs[-1]], assessment.SECTIONS.values(), strict=True):
         with tab:
             for question in questions:
-                assessing.ask(now.space, question, known, headline)
+                questionnaire.ask(now.space, question, known, headline)
 
 
-def latest() -> assessment.Assessment:
+def latest() -> Assessment:
     """A click on a download also ends the typing of an answer, which is saved meanwhile."""
     return Workspace(now.space.folder.name).state.assessment
 
@@ -81,7 +83,7 @@ with right:
         if not now.space.state.presenting:
             st.download_button(
                 "Answers as JSON",
-                lambda: assessment.to_json(latest()),
+                lambda: to_json(latest()),
                 "assessment.json",
                 type="tertiary",
                 on_click="ignore",

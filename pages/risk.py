@@ -2,13 +2,13 @@
 
 import streamlit as st
 
-from dpmerge_core.messages import show_epsilon
+from dpmerge_core.common.display import show_epsilon
 from dpmerge_core.portfolio.units import unit_key
-from dpmerge_core.release.history import is_lottery
 from dpmerge_core.report import comparison, content, context, risks
-from dpmerge_ui import risk_views, shown, words
+from dpmerge_ui.risk import attack_charts
+from dpmerge_ui.shell import proposal, words
 
-now = shown.current()
+now = proposal.current()
 case, portfolio, evaluation = now.case(), now.loaded.portfolio, now.evaluation
 options = {"Your merge" if one is evaluation else name: one for name, one in case.options.items()}
 each = {name: risks.of_merge(portfolio, *one.covered) for name, one in options.items()}
@@ -32,10 +32,10 @@ for start in range(0, len(cards), 4):
                 st.markdown(
                     f"**No model: {risks.of_crowd(risks.FALSE_ALARMS)}** recognised, by guessing"
                 )
-                risk_views.icon_array(risks.of_crowd(risks.FALSE_ALARMS), "#777")
+                attack_charts.icon_array(risks.of_crowd(risks.FALSE_ALARMS), "#777")
                 continue
             st.markdown(f"**{words.plain(name)}: at most {each[name].recognised:,}** recognised")
-            risk_views.icon_array(each[name].recognised, "#D55E00")
+            attack_charts.icon_array(each[name].recognised, "#D55E00")
             epsilon = options[name].certified.epsilon
             st.caption(
                 words.plain(
@@ -61,15 +61,15 @@ with left:
         risks.attack_rows(list(each.values()), now.space.state.assessment.harms),
     )
     with st.popover("Set the chances without the model"):
-        risk_views.harm_inputs(now.space)
-    if is_lottery(evaluation):
+        attack_charts.harm_inputs(now.space)
+    if evaluation.is_lottery:
         st.markdown("The model that you ship is one of these:")
         words.table(*content.outcomes(case))
 with right:
-    risk_views.trade_off(each)
+    attack_charts.trade_off(each)
     if not now.space.state.presenting:
         with st.expander("For specialists: δ at each ε"):
-            risk_views.profile(each, evaluation.delta)
+            attack_charts.profile(each, evaluation.delta)
 
 st.subheader("Why this ε: what the model is worth", anchor=False)
 compared = comparison.compare(options, now.settings.target, now.space.state.assessment.baselines)
@@ -83,7 +83,7 @@ st.caption(
     )
 )
 with st.expander("Add your own baselines"):
-    risk_views.baseline_editor(now, compared)
+    attack_charts.baseline_editor(now, compared)
 
 left, right = st.columns([3, 2], gap="large")
 with left:

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import streamlit as st
 
-from dpmerge_core.messages import InputError
+from dpmerge_core.common.errors import InputError
 from dpmerge_core.workspace import intake, packing
-from dpmerge_ui import downloads, state, words
+from dpmerge_ui.shell import downloads, state, words
 
 space = state.workspace()
 if done := st.session_state.pop("workspace_done", None):

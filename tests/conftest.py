@@ -6,8 +6,8 @@ import torch
 from helpers import digits, train, write_table, write_validation
 from hypothesis import HealthCheck, settings
 
-from dpmerge_core import demo
 from dpmerge_core.cli import main
+from dpmerge_core.demos import recipes
 
 settings.register_profile(
     "quick", max_examples=25, deadline=None, derandomize=True, database=None,
@@ -44,8 +44,8 @@ def demo_cache(tmp_path_factory):
     path = tmp_path_factory.mktemp("demo-home")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DPMERGE_HOME", str(path))
-        for name in demo.DEMOS:
-            demo.cached_demo(name)
+        for name in recipes.DEMOS:
+            recipes.cached_demo(name)
     return path / "demo"
 
 

@@ -9,14 +9,17 @@ import torch
 from torch import nn
 
 import dpmerge
-from dpmerge_core.models.scoring import scorer_for
-from dpmerge_core.steps import Phase, Run
+from dpmerge_core.ledger import store
+from dpmerge_core.merging.evaluation import evaluate
+from dpmerge_core.release.decision import Request, decide
+from dpmerge_core.scoring.scorer import scorer_for
+from dpmerge_core.steps import Phase, Run, RunOfModel
 
 DELTA = 1e-5
 
 
 def run(sigma, rate, steps, key=None, **more):
-    return Run(key or f"{sigma} {rate} {steps}", (Phase(sigma, rate, steps),), **more)
+    return Run(RunOfModel(key or f"{sigma} {rate} {steps}"), (Phase(sigma, rate, steps),), **more)
 
 
 def row(name, sigma=1.5, rate=0.02, steps=1000, **more):
@@ -48,6 +51,20 @@ def portfolio(folder, *rows):
 def account(models, method="lc", weights=None, **options):
     merge = dpmerge.Merge(method, weights or [1] * len(models.models))
     return dpmerge.account(models, merge, **options)
+
+
+def ledger_state():
+    return store.installation().read()
+
+
+def decided(evaluation, target=None):
+    found = evaluate(
+        evaluation.portfolio,
+        evaluation.merge,
+        delta=evaluation.delta,
+        validation=evaluation.scorer.validation,
+    )
+    return decide(found, ledger_state(), Request(target))
 
 
 def codes(evaluation):

@@ -1,10 +1,9 @@
 """Small portfolios of one dataset, and their exports."""
 
-from helpers import portfolio, row, save
+from helpers import ledger_state, portfolio, row, save
 
 import dpmerge
 from dpmerge import Merge
-from dpmerge_core.ledger import books
 
 DATASET = "Patients 2026"
 
@@ -28,4 +27,4 @@ def export(found, weights, method="lc", **options):
 
 
 def spent(part=""):
-    return books.current().find(DATASET).accounts[part].spent
+    return ledger_state().find(DATASET).accounts[part].spent

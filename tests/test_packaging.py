@@ -8,12 +8,13 @@ from browsing import expect, server, tile, visitor
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    "messages", "storage", "database", "progress", "spreadsheet", "steps", "accounting",
-    "mean_estimation", "portfolio", "models", "merge", "evaluation", "audit", "ledger", "release",
-    "frontier", "report", "recorder", "demo_data", "demo", "workspace", "api", "cli",
+    "common", "steps", "accounting", "formats", "reading", "portfolio", "scoring", "merging",
+    "frontier", "audit", "ledger", "release", "report", "training", "demos", "workspace", "api",
+    "cli",
 ]  # fmt: skip
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_runs_the_app_outside_the_checkout(tmp_path, trio, source):
     if source == "wheel":

@@ -12,9 +12,10 @@ import pytest
 from pytest import approx
 
 import dpmerge
-from dpmerge_core import storage
 from dpmerge_core.audit import hidden_state
 from dpmerge_core.cli import build_parser
+from dpmerge_core.common import storage
+from dpmerge_core.formats.assessment import to_json
 from dpmerge_core.report import assessment
 from dpmerge_core.workspace import packing, store
 
@@ -144,7 +145,7 @@ def test_the_workspace_opens_whole(released):
 
 
 def test_the_assessment_opens_whole(released, cli):
-    found = assessment.to_json(assessment.read(released / "assessment.json"))
+    found = to_json(assessment.read(released / "assessment.json"))
     assert_keeps(json.loads(found), read(released / "assessment.json"), free={"format_version"})
     merge = ("--method", "lc", "--weights", "2,1,0,0,0")
     assert (

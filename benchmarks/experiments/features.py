@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional as F
 
-from dpmerge_core.models.networks import resnet
+from dpmerge_core.portfolio.metadata import Training
+from dpmerge_core.scoring.networks import resnet
 
 BACKBONE = "timm/resnet18.a1_in1k"
 _MEAN = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
@@ -34,7 +35,7 @@ def _download() -> dict[str, torch.Tensor]:
 def _extract(weights: dict[str, torch.Tensor], images: torch.Tensor, side: int) -> torch.Tensor:
     width = weights["fc.weight"].shape[1]
     headless = weights | {"fc.weight": torch.eye(width), "fc.bias": torch.zeros(width)}
-    network = resnet.infer({key: tuple(value.shape) for key, value in headless.items()}, {})
+    network = resnet.infer({key: tuple(value.shape) for key, value in headless.items()}, Training())
     assert network is not None
     parts = []
     for batch in images.split(50):

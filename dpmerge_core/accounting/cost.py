@@ -131,11 +131,15 @@ def priced_phases(run: Run) -> tuple[Phase, ...]:
     return coalesce(_epochs(run.phases)) if run.shuffled else run.phases
 
 
+def steps_per_epoch(rate: float) -> int:
+    # The floor allows for a dropped last batch; the slack, for 1/(1/n) falling below n.
+    return math.floor(min(1 / rate, 1e18) + 1e-6)
+
+
 def _epochs(phases: tuple[Phase, ...]) -> Iterator[Phase]:
     """Shuffled batches: one unamplified Gaussian for each epoch begun, at its least noise."""
     for rate, group in groupby(phases, key=lambda phase: phase.sample_rate):
-        # The floor allows for a dropped last batch; the slack, for 1/(1/n) falling below n.
-        per_epoch = math.floor(min(1 / rate, 1e18) + 1e-6)
+        per_epoch = steps_per_epoch(rate)
         done, least = 0, math.inf
         for phase in group:
             least = min(least, phase.noise_multiplier)

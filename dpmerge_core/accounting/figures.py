@@ -11,7 +11,8 @@ from dpmerge_core.accounting import pld, profiles, rdp
 from dpmerge_core.accounting.cost import Cost, cost_of
 from dpmerge_core.accounting.lottery import Mixer
 from dpmerge_core.accounting.profiles import Floats
-from dpmerge_core.messages import InputError, round_up
+from dpmerge_core.common.display import round_up
+from dpmerge_core.common.errors import InputError
 from dpmerge_core.steps import Steps, shares_noise
 
 DEFAULT_DELTA = 1e-5
@@ -26,7 +27,7 @@ _LOOSER = (
 
 
 @dataclass(frozen=True)
-class Figure:
+class EpsilonBounds:
     """ε by each accountant. None is 'not available', and `note` says why."""
 
     rdp: float | None = None
@@ -69,18 +70,18 @@ def has_profile(cost: Cost, delta: float) -> bool:
     return cost.unbounded or (not cost.rho and delta >= pld.least_delta(cost))
 
 
-def of_steps(steps: Steps, delta: float) -> Figure:
+def of_steps(steps: Steps, delta: float) -> EpsilonBounds:
     return of_lottery([steps], [1.0], delta)
 
 
-def of_lottery(outcomes: Sequence[Steps], chances: Sequence[float], delta: float) -> Figure:
+def of_lottery(outcomes: Sequence[Steps], chances: Sequence[float], delta: float) -> EpsilonBounds:
     """Random selection: outcome i is released with chance i, and no other."""
     if any(map(shares_noise, outcomes)):
-        return Figure(note=SHARED_NOISE)
+        return EpsilonBounds(note=SHARED_NOISE)
     return of_costs([cost_of(steps) for steps in outcomes], chances, delta)
 
 
-def of_costs(costs: Sequence[Cost], chances: Sequence[float], delta: float) -> Figure:
+def of_costs(costs: Sequence[Cost], chances: Sequence[float], delta: float) -> EpsilonBounds:
     return lottery(tuple(costs), delta).figure(chances)
 
 
@@ -111,15 +112,15 @@ class Lottery:
             notes.append(_LOOSER)
         self._note = " ".join(notes)
 
-    def figure(self, chances: Sequence[float]) -> Figure:
+    def figure(self, chances: Sequence[float]) -> EpsilonBounds:
         shares = np.array(chances)
         by_rdp = rdp.to_epsilon(self.by_rdp.curve(shares), self.delta) if self.by_rdp else None
         by_pld = self._by_pld and self._by_pld(shares)
         if by_pld == math.inf:
-            return Figure(
+            return EpsilonBounds(
                 by_rdp, by_pld, f"{self._note} {_why_unbounded(self.costs, chances)}".strip()
             )
-        return Figure(by_rdp, by_pld, self._note)
+        return EpsilonBounds(by_rdp, by_pld, self._note)
 
 
 def lottery(costs: tuple[Cost, ...], delta: float) -> Lottery:

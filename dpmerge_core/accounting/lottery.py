@@ -7,7 +7,7 @@ import numpy as np
 
 from dpmerge_core.accounting import profiles
 from dpmerge_core.accounting.profiles import Floats, Profile
-from dpmerge_core.messages import round_up
+from dpmerge_core.common.display import round_up
 
 # Knots are powers of this, so that a figure does not depend on which outcomes have no chance.
 _RATIO = math.log(1.0005)

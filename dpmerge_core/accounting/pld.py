@@ -7,11 +7,11 @@ from functools import lru_cache
 import numpy as np
 from scipy import fft, signal
 
-from dpmerge_core import progress
 from dpmerge_core.accounting import mixture, profiles
 from dpmerge_core.accounting.cost import Cost
 from dpmerge_core.accounting.mixture import Losses
 from dpmerge_core.accounting.profiles import Floats, Profile, Table
+from dpmerge_core.common import progress
 
 # The FFT's round-off moves δ by about a tenth of this for each step, with either sign.
 ROUND_OFF = 1e-15

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
-from dpmerge_core.messages import round_up
+from dpmerge_core.common.display import round_up
 from dpmerge_core.steps import Claim
 
 Floats = NDArray[np.float64]

@@ -10,11 +10,11 @@ import dp_accounting
 import numpy as np
 from dp_accounting.rdp import rdp_privacy_accountant
 
-from dpmerge_core import progress
 from dpmerge_core.accounting import mixture
 from dpmerge_core.accounting.cost import Cost, position_of
 from dpmerge_core.accounting.profiles import DIGITS, Floats
-from dpmerge_core.messages import round_up
+from dpmerge_core.common import progress
+from dpmerge_core.common.display import round_up
 
 ORDERS: Floats = np.array(rdp_privacy_accountant.DEFAULT_RDP_ORDERS, dtype=float)
 # dp-accounting's series takes 40 ms a phase. Past this many, the divergence is integrated.

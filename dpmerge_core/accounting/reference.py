@@ -9,12 +9,12 @@ import numpy as np
 from dp_accounting.pld import privacy_loss_distribution, privacy_loss_mechanism
 from scipy import optimize
 
-from dpmerge_core import progress
 from dpmerge_core.accounting import figures, mixture, pld, profiles
 from dpmerge_core.accounting.cost import Cost, Mixture
-from dpmerge_core.accounting.figures import Figure
+from dpmerge_core.accounting.figures import EpsilonBounds
 from dpmerge_core.accounting.profiles import Floats, Profile
-from dpmerge_core.messages import round_up
+from dpmerge_core.common import progress
+from dpmerge_core.common.display import round_up
 
 # Grid points that dp-accounting builds in about half a minute.
 _MOST_WORK = 5e6
@@ -27,7 +27,7 @@ def confirmed(
     chances: tuple[float, ...],
     delta: float,
     grids: tuple[float | None, ...] = (),
-) -> Figure:
+) -> EpsilonBounds:
     """The larger of our figure and dp-accounting's, on the given grids or else on ours."""
     ours = figures.of_costs(costs, chances, delta)
     if ours.pld is None or ours.pld == math.inf:

@@ -16,9 +16,9 @@ from dpmerge_core.accounting.cost import (
     cost_of,
     priced_phases,
 )
-from dpmerge_core.accounting.figures import Figure
+from dpmerge_core.accounting.figures import EpsilonBounds
 from dpmerge_core.accounting.shifts import of_runs
-from dpmerge_core.steps import Phase, Run, Steps
+from dpmerge_core.steps import Phase, Run, RunOfModel, Steps
 
 # Positions × shifts: a few seconds.
 _MOST_WORK = 40_000
@@ -37,7 +37,7 @@ def one_shot_cost(terms: Sequence[tuple[float, float]]) -> Cost:
     """The average of independent Gaussian releases, from each (weight × sensitivity, σ)."""
     total = sum(scale for scale, _ in terms)
     noise = math.hypot(*(scale / total * sigma for scale, sigma in terms))
-    return cost_of((Run("average", (Phase(noise, 1.0, 1),)),))
+    return cost_of((Run(RunOfModel("average"), (Phase(noise, 1.0, 1),)),))
 
 
 def pooled_cost(terms: Sequence[Term], ancestors: Steps) -> Cost | None:
@@ -66,17 +66,21 @@ def pooled_cost(terms: Sequence[Term], ancestors: Steps) -> Cost | None:
     return replace(base, mu_squared=mu_squared, mixtures=tuple(mixtures))
 
 
-def figure(terms: Sequence[Term], ancestors: Steps, certified: Figure, delta: float) -> Figure:
+def figure(
+    terms: Sequence[Term], ancestors: Steps, certified: EpsilonBounds, delta: float
+) -> EpsilonBounds:
     """The step-wise figure: by each accountant, the smaller of the pooled and certified ε."""
     cost = pooled_cost(terms, ancestors)
     if cost is None:
-        return Figure(note="The noise schedules have too many phases in all to be pooled.")
+        return EpsilonBounds(note="The noise schedules have too many phases in all to be pooled.")
     found = figures.of_costs([cost], [1.0], delta)
 
     def smaller(ours: float | None, bound: float | None) -> float | None:
         return ours if ours is None or bound is None else min(ours, bound)
 
-    return Figure(smaller(found.rdp, certified.rdp), smaller(found.pld, certified.pld), found.note)
+    return EpsilonBounds(
+        smaller(found.rdp, certified.rdp), smaller(found.pld, certified.pld), found.note
+    )
 
 
 def _positions(terms: Sequence[Term]) -> Iterator[tuple[list[tuple[float, Phase]], int]]:

@@ -1,17 +1,20 @@
 """An audit whose adversary sees only the released model (Cebere, Bellet and Papernot, 2024)."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from dpmerge_core import progress
 from dpmerge_core.accounting.profiles import Floats
 from dpmerge_core.audit import bounds
 from dpmerge_core.audit.simulation import ADVERSARIES, Simulation
-from dpmerge_core.evaluation import Evaluation
-from dpmerge_core.messages import InputError, show_epsilon
+from dpmerge_core.common import progress
+from dpmerge_core.common.display import show_epsilon
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.formats.workspace import StoredAudit
+from dpmerge_core.merging.evaluation import Evaluation
+from dpmerge_core.steps import Run, label_of
 
 RUNS = 400_000
 MOST_RUNS = 10_000_000
@@ -24,25 +27,8 @@ SCOPE = (
 
 
 @dataclass(frozen=True)
-class Audit:
-    """Plain values, so that a workspace can keep them."""
-
-    about: str  # see `subject`
-    adversary: str
-    every: int
-    noise_scale: float
-    runs: int
-    seed: int
-    epsilon: float
-    gaussian_epsilon: float  # holds only if the trade-off curve is a Gaussian one
-    hits: int
-    false_alarms: int
-    # The scores' histograms, and the measured trade-off curve.
-    edges: list[float]
-    absent: list[float]
-    present: list[float]
-    curve_alarms: list[float]
-    curve_hits: list[float]
+class Audit(StoredAudit):
+    """What `dpmerge.audit` returns. With 95% confidence, the true ε is at least `epsilon`."""
 
     def exceeds(self, evaluation: Evaluation) -> bool:
         return (
@@ -114,18 +100,22 @@ class Audit:
 
 
 def subject(evaluation: Evaluation) -> str:
-    """Changes with whatever an audit's result depends on."""
-    models, weights = evaluation.merge.chosen(evaluation.portfolio)
-    trained = [
-        (
-            [replace(run, noise_sources=frozenset()) for run in m.steps],
-            [m.fields.get(k) for k in ("learning_rate", "max_grad_norm")],
+    """Changes with whatever an audit's result depends on. It is stored, so its text is fixed."""
+
+    def spelt(run: Run) -> str:
+        return (
+            f"Run(key={label_of(run.key)!r}, phases={run.phases}, shuffled={run.shuffled}, "
+            f"claim={run.claim}, rho={run.rho}, noise_sources=frozenset(), group={run.group})"
         )
+
+    models, weights = evaluation.merge.chosen(evaluation.portfolio)
+    trained = ", ".join(
+        f"([{', '.join(map(spelt, m.steps))}], "
+        f"[{m.training.learning_rate}, {m.training.max_grad_norm}])"
         for m in models
-    ]
-    return hashlib.sha256(
-        repr((evaluation.merge.method, weights, trained, evaluation.delta)).encode()
-    ).hexdigest()
+    )
+    text = f"({evaluation.merge.method!r}, {weights}, [{trained}], {evaluation.delta})"
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
 def audit(

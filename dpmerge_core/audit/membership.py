@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from dpmerge_core import merge as merging
 from dpmerge_core.accounting import risk
 from dpmerge_core.accounting.profiles import Floats
 from dpmerge_core.audit import bounds
-from dpmerge_core.evaluation import Evaluation
-from dpmerge_core.merge import Merge
-from dpmerge_core.messages import InputError
-from dpmerge_core.models import Unscorable
-from dpmerge_core.models.scoring import Scorer
-from dpmerge_core.portfolio.validation import Validation
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.merging.certified import attack_profile, own_figure
+from dpmerge_core.merging.evaluation import Evaluation
+from dpmerge_core.merging.merge import Merge
+from dpmerge_core.reading.validation.examples import Validation
+from dpmerge_core.scoring import Unscorable
+from dpmerge_core.scoring.scorer import Scorer
 
 CAUTION = (
     "This test reads private data, and no ε covers its result: keep it internal. It is a weak "
@@ -67,8 +67,8 @@ def attack(evaluation: Evaluation, members: Validation, outsiders: Validation) -
     """Under RS it tests the least private outcome, against that model's own curve."""
     portfolio, merge, tested = evaluation.portfolio, evaluation.merge, "the merged model"
     models, weights = merge.chosen(portfolio)
-    if merge.method == "rs" or len(models) == 1:
-        worst = max(models, key=lambda m: merging.own_figure(m, evaluation.delta).epsilon or 0.0)
+    if evaluation.is_lottery or len(models) == 1:
+        worst = max(models, key=lambda m: own_figure(m, evaluation.delta).epsilon or 0.0)
         models, weights, tested = (worst,), (1.0,), worst.name
         merge = Merge("lc", [model is worst for model in portfolio.models])
     if members.features and outsiders.features and members.features != outsiders.features:
@@ -86,7 +86,6 @@ def attack(evaluation: Evaluation, members: Validation, outsiders: Validation) -
         bounds.above(outside, cuts),
         bounds.DOUBT / _POINTS,
     )
-    outcomes = merging.certified_outcomes(portfolio, merge)
     return Membership(
         tested,
         alarms / len(outside),
@@ -95,7 +94,7 @@ def attack(evaluation: Evaluation, members: Validation, outsiders: Validation) -
         bounds.at_least(hits, len(inside), doubt),
         bounds.at_least(alarms, len(outside), doubt),
         bounds.at_most(hits, len(inside), doubt),
-        risk.deltas(*outcomes) if outcomes else np.ones_like(risk.EPSILONS),
+        attack_profile(portfolio, merge),
     )
 
 

@@ -14,10 +14,12 @@ from scipy import special
 
 from dpmerge_core.accounting.profiles import Floats
 from dpmerge_core.audit import bounds
-from dpmerge_core.merge import Merge
-from dpmerge_core.messages import InputError
-from dpmerge_core.portfolio.values import Model, Portfolio
-from dpmerge_core.steps import Run, split, union
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.merging.merge import Merge
+from dpmerge_core.merging.outcomes import outcomes_of
+from dpmerge_core.portfolio.metadata import Training
+from dpmerge_core.portfolio.model import Model, Portfolio
+from dpmerge_core.steps import Run, RunKey, split, union
 
 ADVERSARIES = {
     "every-step": "a canary at every step",
@@ -52,14 +54,18 @@ class Simulation:
         self, portfolio: Portfolio, merge: Merge, adversary: str, every: int, noise_scale: float
     ) -> None:
         self.models, self.weights = merge.chosen(portfolio)
-        self.lottery, self.every, self.noise_scale = merge.method == "rs", every, noise_scale
+        self.lottery, self.every, self.noise_scale = (
+            len(outcomes_of(portfolio, merge)) > 1,
+            every,
+            noise_scale,
+        )
         self.size = (
-            max((m.fields.get("dataset_size", 0) for m in portfolio.models), default=0)
+            max(((m.training.dataset_size or 0) for m in portfolio.models), default=0)
             or ASSUMED_SIZE
         )
-        self._owners = {m.run.key: m.fields for m in portfolio.models if m.run}
+        self._owners = {m.run.key: m.training for m in portfolio.models if m.run}
         # Each run's stretches, under the position at which they end.
-        self._stretches: dict[str, dict[int, Stretch]] = {}
+        self._stretches: dict[RunKey, dict[int, Stretch]] = {}
         runs = union(model.steps for model in self.models)
         ancestors = {r.key for m in self.models for r in m.steps if not m.run or r.key != m.run.key}
         for run in runs:
@@ -80,8 +86,8 @@ class Simulation:
         self.threshold = math.inf
 
     def _stretch(self, run: Run, start: int, end: int, *, pushing: bool) -> Stretch:
-        fields = self._owners.get(run.key, {})
-        reach = fields.get("learning_rate", 1.0) * fields.get("max_grad_norm", 1.0)
+        training = self._owners.get(run.key, Training())
+        reach = (training.learning_rate or 1.0) * (training.max_grad_norm or 1.0)
         draws: Counter[tuple[float, float]] = Counter()
         variance, at = 0.0, start
         for phase in split(split(run.phases, end)[0], start)[1]:

@@ -6,9 +6,9 @@ import re
 import sys
 from collections.abc import Sequence
 
-from dpmerge_core import progress
 from dpmerge_core.cli.options import build_parser
-from dpmerge_core.messages import InputError, Refused
+from dpmerge_core.common import progress
+from dpmerge_core.common.errors import InputError, Refused
 
 
 def main(argv: Sequence[str] | None = None) -> int:

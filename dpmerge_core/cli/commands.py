@@ -12,17 +12,19 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from dpmerge_core import api
-from dpmerge_core import demo as demos
-from dpmerge_core.accounting.figures import Figure
+from dpmerge_core.accounting.figures import EpsilonBounds
 from dpmerge_core.audit import hidden_state, membership
 from dpmerge_core.cli import ledger as ledger_commands
-from dpmerge_core.evaluation import Evaluation
-from dpmerge_core.merge import Merge, own_figure
-from dpmerge_core.messages import InputError, listing, quoted, show_epsilon, show_share
-from dpmerge_core.portfolio import sources
-from dpmerge_core.portfolio.factories import factory_from
-from dpmerge_core.portfolio.validation import Validation, load_validation
-from dpmerge_core.portfolio.values import Portfolio
+from dpmerge_core.common.display import listing, quoted, show_epsilon, show_share
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.demos import recipes as demos
+from dpmerge_core.merging.certified import own_figure
+from dpmerge_core.merging.evaluation import Evaluation
+from dpmerge_core.merging.merge import Merge
+from dpmerge_core.portfolio.model import Portfolio
+from dpmerge_core.reading import folders
+from dpmerge_core.reading.factories import factory_from
+from dpmerge_core.reading.validation.examples import Validation, load_validation
 from dpmerge_core.release import verify as verifying
 from dpmerge_core.report import evidence
 
@@ -42,7 +44,7 @@ def app(args: Namespace) -> int:
         command += ["--server.port", str(args.port)]
     if args.portfolio:
         if args.portfolio.suffix.lower() != ".dpmerge" or not args.portfolio.is_file():
-            sources.discover(args.portfolio)
+            folders.discover(args.portfolio)
         os.environ["DPMERGE_PORTFOLIO"] = str(args.portfolio.resolve())
     os.environ["DPMERGE_MODELS"] = json.dumps([factory_from(name).name for name in args.model])
     if os.name == "posix":
@@ -183,14 +185,14 @@ def _inputs(args: Namespace) -> tuple[Portfolio, Merge, Validation | None]:
 
 
 def _data(args: Namespace) -> tuple[Portfolio, Validation | None]:
-    portfolio = sources.load_portfolio(args.portfolio, model=args.model)
-    path = args.validation or sources.validation_beside(portfolio)
+    portfolio = api.load_portfolio(args.portfolio, model=args.model)
+    path = args.validation or _validation_beside(portfolio)
     options = {"label": args.label, "metric": args.metric, "group": args.group}
     validation = load_validation(path, public=args.public_validation, **options) if path else None
     return portfolio, validation
 
 
-def _figure(figure: Figure) -> str:
+def _figure(figure: EpsilonBounds) -> str:
     if figure.epsilon is None:
         return f"not available. {figure.note}"
     both = f"PLD {show_epsilon(figure.pld)}, RDP {show_epsilon(figure.rdp)}"
@@ -240,3 +242,9 @@ def _print_list(title: str, items: Iterable[str]) -> None:
         textwrap.fill(i, 100, initial_indent="  - ", subsequent_indent="    ") for i in items
     ]:
         print(f"\n{title}", *lines, sep="\n")
+
+
+def _validation_beside(portfolio: Portfolio) -> Path | None:
+    if portfolio.folder is None or not any(model.file for model in portfolio.models):
+        return None
+    return folders.validation_in(portfolio.folder)

@@ -5,10 +5,9 @@ import sys
 import textwrap
 from argparse import Namespace
 
-from dpmerge_core import database
-from dpmerge_core.database import Entry
-from dpmerge_core.ledger import books, keeping, planning, statement
-from dpmerge_core.ledger.books import Dataset
+from dpmerge_core.formats.ledger import Entry
+from dpmerge_core.ledger import commands, log, planning, store
+from dpmerge_core.ledger.dataset import Dataset
 
 
 def register(args: Namespace) -> int:
@@ -18,14 +17,23 @@ def register(args: Namespace) -> int:
             zip(("noise_multiplier", "sample_rate", "steps"), args.typical_run, strict=True)
         )
         typical = planning.run_from("--typical-run", **columns)
-    return _entered(keeping.register(
-        args.dataset, epsilon=args.epsilon, delta=args.delta, unit=args.unit, parts=args.part,
-        earlier=args.earlier, typical=typical, reason=args.reason,
-    ))  # fmt: skip
+    return _entered(
+        commands.register(
+            store.installation(),
+            args.dataset,
+            epsilon=args.epsilon,
+            delta=args.delta,
+            unit=args.unit,
+            parts=args.part,
+            earlier=args.earlier,
+            typical=typical,
+            reason=args.reason,
+        )
+    )
 
 
 def add_part(args: Namespace) -> int:
-    return _entered(keeping.add_parts(args.dataset, args.parts))
+    return _entered(commands.add_parts(store.installation(), args.dataset, args.parts))
 
 
 def add(args: Namespace) -> int:
@@ -41,7 +49,8 @@ def add(args: Namespace) -> int:
     )
     run = planning.run_from("The outside release", **{key: getattr(args, key) for key in keys})
     return _entered(
-        keeping.add_outside(
+        commands.add_outside(
+            store.installation(),
             args.dataset,
             run,
             note=args.note,
@@ -52,11 +61,14 @@ def add(args: Namespace) -> int:
 
 
 def correct(args: Namespace) -> int:
-    return _entered(keeping.correct(args.entry, reason=args.reason, void=args.withdraw))
+    return _entered(
+        commands.correct(store.installation(), args.entry, reason=args.reason, void=args.withdraw)
+    )
 
 
 def check(args: Namespace) -> int:
     fit = planning.check(
+        store.installation().read(),
         args.dataset,
         noise_multiplier=args.noise_multiplier,
         sample_rate=args.sample_rate,
@@ -70,18 +82,18 @@ def check(args: Namespace) -> int:
 
 
 def show(args: Namespace) -> int:
-    found = books.current()
+    found = store.installation().read()
     datasets = [
-        keeping.known(found, name) for name in ([args.dataset] if args.dataset else found.names)
+        commands.known(found, name) for name in ([args.dataset] if args.dataset else found.names)
     ]
     if args.json:
-        print(json.dumps(statement.as_json(datasets), indent=2, allow_nan=False))
+        print(json.dumps(log.as_json(datasets), indent=2, allow_nan=False))
     elif args.csv:
-        sys.stdout.buffer.write(statement.as_csv(datasets))
+        sys.stdout.buffer.write(log.as_csv(datasets))
     else:
         for dataset in datasets:
             _print_standing(dataset)
-            for number, time, kind, what, share, _ in statement.log(dataset):
+            for number, time, kind, what, share, _ in log.rows(dataset):
                 print(f"  {number:>4}  {time[:10]}  {kind:<10} {share:>6}  {what}")
         if not datasets:
             print(
@@ -93,8 +105,8 @@ def show(args: Namespace) -> int:
 
 def verify(args: Namespace) -> int:
     try:
-        entries = keeping.verify(args.head)
-    except database.Broken as error:
+        entries = store.installation().verify(args.head)
+    except store.Broken as error:
         print(f"dpmerge: {error}", file=sys.stderr)
         return 1
     print(f"The chain of {len(entries):,} entries holds.")
@@ -105,11 +117,11 @@ def verify(args: Namespace) -> int:
 
 def _entered(entry: Entry) -> int:
     print(f"Recorded as entry {entry.number}.")
-    _print_standing(keeping.known(books.current(), entry.body["dataset"]))
+    _print_standing(commands.known(store.installation().read(), entry.body.dataset))
     return 0
 
 
 def _print_standing(dataset: Dataset) -> None:
     print(f"\n{dataset.name}")
-    for line in statement.standing(dataset):
+    for line in log.standing(dataset):
         print(textwrap.fill(line, 100, initial_indent="  ", subsequent_indent="    "))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from dpmerge_core.merge import Merge
+from dpmerge_core.merging.merge import Merge
 
 # A limit is approached no closer than this, which leaves room for the export's second opinion.
 MARGIN = 1 - 2e-4

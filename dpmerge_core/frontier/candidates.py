@@ -8,7 +8,7 @@ from itertools import combinations
 import numpy as np
 
 from dpmerge_core.accounting.profiles import Floats
-from dpmerge_core.portfolio.values import Model
+from dpmerge_core.portfolio.model import Model
 
 Subset = frozenset[int]
 ALL_SUBSETS_UP_TO = 8
@@ -79,7 +79,7 @@ class Pooling:
         self._lengths = np.array([run.length if run else 0 for run in runs])
         self._noise = np.array([p.noise_multiplier / p.sample_rate if p else 1.0 for p in last])
         self._scale = np.array(
-            [m.fields.get("learning_rate", 1) * m.fields.get("max_grad_norm", 1) for m in models]
+            [(m.training.learning_rate or 1) * (m.training.max_grad_norm or 1) for m in models]
         )
 
     def mu(self, weights: Floats) -> Floats:

@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 
-from dpmerge_core import merge as merging
-from dpmerge_core import progress
 from dpmerge_core.accounting.figures import DEFAULT_DELTA
-from dpmerge_core.evaluation import score_of
+from dpmerge_core.common import progress
+from dpmerge_core.common.errors import InputError
 from dpmerge_core.frontier import Point, candidates, pareto, selection
 from dpmerge_core.frontier.measures import Epsilon, Measure
 from dpmerge_core.frontier.search import Search
-from dpmerge_core.merge import Merge
-from dpmerge_core.messages import InputError
-from dpmerge_core.models import Unscorable, compatibility
-from dpmerge_core.models.scoring import Scorer
-from dpmerge_core.portfolio.values import Model
+from dpmerge_core.merging.certified import own_figure
+from dpmerge_core.merging.evaluation import score_of
+from dpmerge_core.merging.merge import Merge
+from dpmerge_core.portfolio.model import Model
+from dpmerge_core.scoring import Unscorable, compatibility
+from dpmerge_core.scoring.scorer import Scorer
 
 _MOST_EVEN = 26
 
@@ -25,7 +25,7 @@ def searches(scorer: Scorer) -> list[Search]:
     """One for each set of models that can be averaged."""
 
     def epsilon(model: Model) -> float:
-        own = merging.own_figure(model, DEFAULT_DELTA).epsilon
+        own = own_figure(model, DEFAULT_DELTA).epsilon
         return float("inf") if own is None else own
 
     groups = _averageable_groups(sorted(scorer.measured(), key=epsilon))

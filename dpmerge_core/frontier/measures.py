@@ -6,14 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpmerge_core import merge as merging
 from dpmerge_core.accounting import figures, pld, rdp, risk
 from dpmerge_core.accounting.cost import Cost
-from dpmerge_core.accounting.figures import Figure
+from dpmerge_core.accounting.figures import EpsilonBounds
 from dpmerge_core.accounting.profiles import Floats
-from dpmerge_core.merge import Merge
-from dpmerge_core.messages import show_epsilon, show_risk, show_share
-from dpmerge_core.portfolio.values import Portfolio
+from dpmerge_core.common.display import show_epsilon, show_risk, show_share
+from dpmerge_core.merging.certified import attack_profile, certified_figure
+from dpmerge_core.merging.merge import Merge
+from dpmerge_core.merging.pooled import stepwise_figure
+from dpmerge_core.portfolio.model import Portfolio
 
 
 @dataclass(frozen=True)
@@ -24,16 +25,16 @@ class Epsilon:
 
     def of(self, portfolio: Portfolio, merge: Merge) -> float:
         """Where a merge has no step-wise figure, its certified one stands in."""
-        figure = merging.certified_figure(portfolio, merge, self.delta)
+        figure = certified_figure(portfolio, merge, self.delta)
         if self.basis == "stepwise" and figure.finite:
-            pooled = merging.stepwise_figure(portfolio, merge, figure, self.delta)
+            pooled = stepwise_figure(portfolio, merge, figure, self.delta)
             figure = figure if pooled.epsilon is None else pooled
         return self._value(figure)
 
     def of_cost(self, cost: Cost) -> float:
         return self._value(figures.of_costs([cost], [1.0], self.delta))
 
-    def _value(self, figure: Figure) -> float:
+    def _value(self, figure: EpsilonBounds) -> float:
         return figures.or_infinity(getattr(figure, self.accountant))
 
     def loads(self, costs: Sequence[Cost], limit: float) -> Floats:
@@ -69,13 +70,9 @@ class HitRate:
     basis = "certified"
 
     def of(self, portfolio: Portfolio, merge: Merge) -> float:
-        finite = merging.certified_figure(portfolio, merge, self.delta).finite
-        outcomes = merging.certified_outcomes(portfolio, merge)
-        return (
-            risk.hit_rate(risk.deltas(*outcomes), self.false_alarms)
-            if outcomes and finite
-            else math.inf
-        )
+        if not certified_figure(portfolio, merge, self.delta).finite:
+            return math.inf
+        return risk.hit_rate(attack_profile(portfolio, merge), self.false_alarms)
 
     def of_cost(self, cost: Cost) -> float:
         return risk.hit_rate(risk.deltas([cost], [1.0]), self.false_alarms)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from scipy import optimize
 
 from dpmerge_core.accounting.cost import cost_of
+from dpmerge_core.common.display import round_up
 from dpmerge_core.frontier.measures import Measure
-from dpmerge_core.messages import round_up
-from dpmerge_core.portfolio.values import Model
-from dpmerge_core.steps import Phase, Run
+from dpmerge_core.portfolio.model import Model
+from dpmerge_core.steps import Phase, Run, RunOfModel
 
 _LEAST_NOISE, _MOST_NOISE = 0.05, 1e7
 
@@ -36,7 +36,11 @@ def new_run(like: Model | None, measure: Measure, limit: float) -> NewRun:
     run = (
         like.run
         if like and like.run and like.run.phases
-        else Run("new", (Phase(1, 1, 1),), group=like.steps[0].group if like and like.steps else 1)
+        else Run(
+            RunOfModel("new"),
+            (Phase(1, 1, 1),),
+            group=like.steps[0].group if like and like.steps else 1,
+        )
     )
     rate = max(phase.sample_rate for phase in run.phases)
     sigma = least_noise(replace(run, phases=(Phase(1, rate, run.length),)), measure, limit)

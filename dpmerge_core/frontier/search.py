@@ -7,16 +7,16 @@ from itertools import combinations
 
 import numpy as np
 
-from dpmerge_core import merge as merging
-from dpmerge_core import progress
 from dpmerge_core.accounting.profiles import Floats
+from dpmerge_core.common import progress
 from dpmerge_core.frontier import MARGIN, Point, candidates, pareto
 from dpmerge_core.frontier.candidates import Subset
 from dpmerge_core.frontier.measures import Measure
-from dpmerge_core.merge import Merge
-from dpmerge_core.models.scoring import Scorer
-from dpmerge_core.models.tuning import Tuner
-from dpmerge_core.portfolio.values import Model
+from dpmerge_core.merging.merge import Merge, merge_of
+from dpmerge_core.merging.pooled import follows_weights
+from dpmerge_core.portfolio.model import Model
+from dpmerge_core.scoring.scorer import Scorer
+from dpmerge_core.scoring.tuning import Tuner
 
 # (seconds by the tuner's estimate, the fewest tries, the most)
 _SWEEP = (2.5, 8, 4000)
@@ -40,10 +40,10 @@ class Search:
         return int(np.clip(seconds / self.tuner.seconds_a_try, fewest, most))
 
     def merge(self, weights: Floats) -> Merge:
-        return merging.merge_of(self.portfolio, "lc", dict(zip(self.models, weights, strict=True)))
+        return merge_of(self.portfolio, "lc", dict(zip(self.models, weights, strict=True)))
 
     def _follows_weights(self, subset: Subset, basis: str) -> bool:
-        return merging.follows_weights([self.models[at] for at in sorted(subset)], basis)
+        return follows_weights([self.models[at] for at in sorted(subset)], basis)
 
     def price(self, weights: Floats, measure: Measure) -> float:
         subset = _subset(weights)

@@ -10,12 +10,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from dpmerge_core import merge as merging
 from dpmerge_core.accounting.cost import cost_of
 from dpmerge_core.accounting.profiles import Floats
 from dpmerge_core.frontier import MARGIN, Point, pareto
 from dpmerge_core.frontier.measures import Measure
-from dpmerge_core.models.scoring import Scorer
+from dpmerge_core.merging.merge import merge_of
+from dpmerge_core.scoring.scorer import Scorer
 
 _POINTS = 80
 
@@ -25,7 +25,7 @@ def singles(scorer: Scorer, measure: Measure) -> list[Point]:
     """Each model that has a score and a finite figure, unmerged."""
     portfolio, found = scorer.portfolio, []
     for model, score in scorer.singles().items():
-        merge = merging.merge_of(portfolio, "lc", {model: 1.0})
+        merge = merge_of(portfolio, "lc", {model: 1.0})
         found.append(Point(measure.of(portfolio, merge), score.value, merge))
     return [point for point in found if point.price < np.inf]
 
@@ -66,7 +66,7 @@ def _solved(
             measure.loads([cost_of(m.steps) for m in models], limit * margin), scores
         )
         weights = mixed if mixed.any() and mixed @ scores > weights @ scores else weights
-    merge = merging.merge_of(scorer.portfolio, "rs", dict(zip(models, weights, strict=True)))
+    merge = merge_of(scorer.portfolio, "rs", dict(zip(models, weights, strict=True)))
     return Point(limit, float(weights @ scores), merge)
 
 

@@ -3,20 +3,22 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from dpmerge_core import merge as merging
 from dpmerge_core.accounting.figures import json_epsilon
-from dpmerge_core.evaluation import Evaluation
+from dpmerge_core.common.display import listing, show_epsilon
 from dpmerge_core.frontier.measures import Measure
 from dpmerge_core.frontier.retraining import NewRun
-from dpmerge_core.merge import Merge
-from dpmerge_core.messages import listing, show_epsilon
-from dpmerge_core.models.scores import Score
-from dpmerge_core.models.scoring import Scorer
-from dpmerge_core.portfolio.values import Model
+from dpmerge_core.merging.certified import own_figure
+from dpmerge_core.merging.evaluation import Evaluation
+from dpmerge_core.merging.merge import Merge
+from dpmerge_core.portfolio.model import Model
+from dpmerge_core.scoring.scorer import Scorer
+from dpmerge_core.scoring.scores import Score
 
 
 @dataclass(frozen=True, eq=False)
 class Solution:
+    """What `dpmerge.solve` returns: a `merge`, its `evaluation`, and a `message` for people."""
+
     scorer: Scorer
     measure: Measure
     limit: float
@@ -90,7 +92,7 @@ class Solution:
             "message": self.message,
             "best_single": single and {
                 "name": single.name,
-                "certified": merging.own_figure(single, self.measure.delta).to_json(),
+                "certified": own_figure(single, self.measure.delta).to_json(),
                 metric.key: metric.sign * self.scorer.single(single).value,
             },
             "held_out": self.held_out and {

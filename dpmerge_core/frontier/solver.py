@@ -3,15 +3,15 @@
 import math
 from dataclasses import replace
 
-from dpmerge_core.evaluation import evaluate, score_of
 from dpmerge_core.frontier import Point, combination, retraining, selection
 from dpmerge_core.frontier.measures import Measure
 from dpmerge_core.frontier.solution import Solution
-from dpmerge_core.merge import Merge
-from dpmerge_core.models import Unscorable, scores
-from dpmerge_core.models.scores import Score
-from dpmerge_core.models.scoring import Scorer
-from dpmerge_core.portfolio.values import Model
+from dpmerge_core.merging.evaluation import evaluate, score_of
+from dpmerge_core.merging.merge import Merge
+from dpmerge_core.portfolio.model import Model
+from dpmerge_core.scoring import Unscorable, scores
+from dpmerge_core.scoring.scorer import Scorer
+from dpmerge_core.scoring.scores import Score
 
 # A gain below this is none, even where the table gives no interval.
 _LEAST_GAIN = 0.001

@@ -7,19 +7,8 @@ import numpy as np
 
 from dpmerge_core.accounting import rdp
 from dpmerge_core.accounting.profiles import Floats
+from dpmerge_core.formats.ledger import Budget
 from dpmerge_core.ledger.charges import Charge
-
-
-@dataclass(frozen=True)
-class Budget:
-    epsilon: float
-    delta: float
-    unit: str
-    order: float
-    parts: tuple[str, ...] = ()
-    # Earlier releases that are known only by an (ε, δ).
-    earlier_epsilon: float = 0.0
-    earlier_delta: float = 0.0
 
 
 def best_order(epsilon: float, delta: float, typical: Floats | None = None) -> float:

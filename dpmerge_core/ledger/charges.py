@@ -1,53 +1,33 @@
 """What a release costs: the RDP of the steps that it newly reveals."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Self
 
 import numpy as np
 
 from dpmerge_core.accounting import figures, rdp
 from dpmerge_core.accounting.cost import cost_of
-from dpmerge_core.accounting.figures import json_epsilon
 from dpmerge_core.accounting.profiles import Floats
-from dpmerge_core.portfolio.certified import run_from_json, run_to_json
-from dpmerge_core.steps import Run, Steps, is_prefix, split
+from dpmerge_core.formats.ledger import StoredCharge
+from dpmerge_core.formats.runs import StoredRun
+from dpmerge_core.steps import RunKey, Steps, StoredKey
 
 ALL_PARTS = ""
-
-
-def newly_revealed(run: Run, known: Sequence[Run]) -> Run | None:
-    """What is left of a run after all that was revealed under its key. In doubt, all of it."""
-    left: Run | None = run
-    for old in known:
-        if (
-            replace(old, phases=(), group=1) != replace(run, phases=(), group=1)
-            or old.group < run.group
-        ):
-            continue
-        if is_prefix(run.phases, old.phases):
-            return None
-        if left and is_prefix(old.phases, run.phases) and run.length - old.length < left.length:
-            rest = split(run.phases, old.length)[1]
-            # A shuffled run may stop within an epoch, which the rest then begins anew.
-            again = [replace(rest[0], steps=math.ceil(1 / rest[0].sample_rate) - 1 or 1)]
-            whole = sum(phase.steps * phase.sample_rate for phase in old.phases)
-            cut = run.shuffled and abs(whole - round(whole)) > 1e-9
-            left = replace(run, phases=(*again, *rest) if cut else rest)
-    return left
+# The parts of each run that names some.
+Parts = Mapping[RunKey, Sequence[str]]
 
 
 @dataclass(frozen=True, eq=False)
 class Charge:
-    """A distribution over sets of new steps. `parts` lists the parts of each run that has some."""
+    """A distribution over sets of new steps."""
 
     outcomes: tuple[Steps, ...]
     chances: tuple[float, ...]
-    parts: Mapping[str, Sequence[str]]
+    parts: Parts
     # By part, as the entry stored them, so that no later accountant changes what was spent.
-    stored: Mapping[str, Sequence[float | str]] | None = None
+    stored: Mapping[str, Sequence[float]] | None = None
 
     def _within(self, part: str | None) -> list[Steps]:
         """None is the whole dataset. ALL_PARTS is any part that no run names."""
@@ -89,11 +69,12 @@ class Charge:
             found["*" if view is None else f":{view}"] = mixer.curve(np.array(self.chances))
         return found
 
-    def at(self, order: float, part: str, registered: Collection[str]) -> float:
+    def _curve(self, part: str, registered: Collection[str]) -> Floats:
         view = self._view(part, registered)
-        return float(
-            self._curves["*" if view is None else f":{view}"][rdp.ORDERS.searchsorted(order - 1e-9)]
-        )
+        return self._curves["*" if view is None else f":{view}"]
+
+    def at(self, order: float, part: str, registered: Collection[str]) -> float:
+        return float(self._curve(part, registered)[rdp.ORDERS.searchsorted(order - 1e-9)])
 
     def claimed(self, part: str, registered: Collection[str]) -> tuple[float, float]:
         """The (ε, δ) of the steps that are known by nothing else, in the costliest outcome."""
@@ -116,22 +97,31 @@ class Charge:
         ).epsilon
         return figures.or_infinity(found)
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "outcomes": [[stored_run(run) for run in steps] for steps in self.outcomes],
-            "chances": list(self.chances),
-            "parts": {key: list(parts) for key, parts in self.parts.items()},
-            "rdp": {
-                part: [json_epsilon(x) for x in curve.tolist()]
-                for part, curve in self._curves.items()
-            },
-        }
+    def is_within(self, paid: Sequence["Charge"]) -> bool:
+        """Whether those charges add up to this one or more, in every part and at every order."""
+        for part in (None, ALL_PARTS, *self._named):
+            ours, theirs = self._amounts(part), sum(one._amounts(part) for one in paid)
+            if not (ours * (1 - 1e-9) <= theirs + 1e-15).all():
+                return False
+        return True
 
+    def _amounts(self, part: str | None) -> Floats:
+        """None is the whole dataset."""
+        part, registered = (ALL_PARTS, set()) if part is None else (part, self._named)
+        return np.append(self._curve(part, registered), self.claimed(part, registered))
 
-def stored_run(run: Run) -> dict[str, Any]:
-    return run_to_json(run, run.key)
+    def stored_as(self, keys: Mapping[RunKey, str]) -> StoredCharge:
+        return StoredCharge(
+            outcomes=tuple(
+                tuple(StoredRun.of(run, keys[run.key]) for run in steps) for steps in self.outcomes
+            ),
+            chances=self.chances,
+            parts={keys[key]: tuple(parts) for key, parts in self.parts.items()},
+            rdp={part: tuple(curve.tolist()) for part, curve in self._curves.items()},
+        )
 
-
-def charge_from_json(body: Mapping[str, Any]) -> Charge:
-    outcomes = tuple(tuple(map(run_from_json, runs)) for runs in body["outcomes"])
-    return Charge(outcomes, tuple(body["chances"]), body["parts"], body["rdp"])
+    @classmethod
+    def of(cls, stored: StoredCharge) -> Self:
+        outcomes = tuple(tuple(run.run() for run in runs) for runs in stored.outcomes)
+        parts: Parts = {StoredKey(key): named for key, named in stored.parts.items()}
+        return cls(outcomes, stored.chances, parts, stored.rdp)

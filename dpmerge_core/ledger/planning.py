@@ -6,17 +6,22 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dpmerge_core.accounting.figures import json_epsilon
-from dpmerge_core.ledger import books, keeping
+from dpmerge_core.common.display import quoted, round_up, show_spent
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.formats.rows import Row
+from dpmerge_core.ledger import commands
 from dpmerge_core.ledger.charges import Charge
-from dpmerge_core.messages import InputError, quoted, round_up, show_spent
-from dpmerge_core.portfolio import training
-from dpmerge_core.portfolio.columns import Row, parse_row
+from dpmerge_core.ledger.state import LedgerState
+from dpmerge_core.portfolio import own_steps
+from dpmerge_core.portfolio.metadata import parse_row
 from dpmerge_core.portfolio.units import same_unit
 from dpmerge_core.steps import MAX_STEPS, Run
 
 
 @dataclass(frozen=True)
 class Fit:
+    """What `dpmerge.ledger.check` returns. `message` says it all in a sentence."""
+
     fits: bool
     share_before: float  # of the cap, in the fullest part that the run would touch
     share_after: float
@@ -54,19 +59,20 @@ class Fit:
 
 def run_from(origin: str, **values: object) -> Run:
     """From the runs table's columns, with its checks."""
-    fields = parse_row(
+    training = parse_row(
         Row(origin, {k: str(v) for k, v in values.items() if v is not None}), "as given"
     )
-    run = training.resolve(origin, origin, [(origin, fields)]).run
+    run = own_steps.resolve(origin, origin, [(origin, training)]).run
     assert run
     if math.inf in (run.rho, run.claim and run.claim.epsilon):
         raise InputError(
             f"{origin}: give a finite guarantee, or noise_multiplier 0 for a release with no noise."
         )
-    return replace(run, group=fields.get("records_per_person", 1))
+    return replace(run, group=training.records_per_person or 1)
 
 
 def check(
+    state: LedgerState,
     dataset: str,
     *,
     noise_multiplier: float,
@@ -81,7 +87,7 @@ def check(
         "The planned run", noise_multiplier=noise_multiplier, sample_rate=sample_rate, steps=steps,
         sampling=sampling, records_per_person=records_per_person,
     )  # fmt: skip
-    found = keeping.known(books.current(), dataset)
+    found = commands.known(state, dataset)
     if found.budget is None:
         raise InputError(
             f"{quoted(found.name)} has no budget. Give it one with `dpmerge ledger register`."
@@ -97,13 +103,13 @@ def check(
             f"An earlier release from {quoted(found.name)} had up to {most:,} records a person. "
             "Give that as records_per_person."
         )
-    named = keeping.parts_of(found, parts)
+    named = commands.parts_of(found, parts)
     accounts = [a for part, a in found.accounts.items() if not named or not part or part in named]
 
     def charge(**change: Any) -> Charge:
         return Charge(((replace(run, phases=(replace(run.phases[0], **change),)),),), (1.0,), {})
 
-    undercharged = found.undercharged(run.group, {})
+    undercharged = found.undercharged(run.group)
 
     def fits(**change: Any) -> bool:
         return not undercharged and all(account.allows(charge(**change)) for account in accounts)

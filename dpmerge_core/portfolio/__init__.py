@@ -1,1 +1,1 @@
-"""Users' files in, a checked Portfolio out. Imports torch only to open a checkpoint."""
+"""Typed metadata, lineage and checks. It opens no file and no database."""

@@ -1,13 +1,26 @@
-"""Which steps models share: checkpoints of one run, parents, and runs with the same noise."""
+"""Which steps models share: checkpoints of one run, and parents."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from dpmerge_core.messages import InputError, listing, quoted
-from dpmerge_core.portfolio.facts import Checkpoint
-from dpmerge_core.portfolio.training import Training, describe
-from dpmerge_core.steps import Phase, Run, Steps, coalesce, count, is_prefix, split, union
+from dpmerge_core.common.display import listing, quoted
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.portfolio.describing import describe_phases
+from dpmerge_core.portfolio.own_steps import Resolution
+from dpmerge_core.reading.checkpoints.checkpoint_info import Checkpoint
+from dpmerge_core.steps import (
+    DeclaredRun,
+    Phase,
+    Run,
+    RunKey,
+    StatisticsOfModel,
+    Steps,
+    coalesce,
+    count,
+    is_prefix,
+    split,
+    union,
+)
 
 
 @dataclass
@@ -15,14 +28,13 @@ class Lineage:
     run: Run | None
     steps: Steps
     ancestors: tuple[str, ...]
-    inherited: frozenset[str] = frozenset()
 
 
 @dataclass
 class Family:
-    """Links the trainings. Each `where` starts the message about that model."""
+    """Links the models. Each `where` starts the message about that model."""
 
-    trainings: Mapping[str, Training]
+    resolved: Mapping[str, Resolution]
     checkpoints: Mapping[str, Checkpoint]
     where: Mapping[str, str]
     linked: dict[str, Lineage] = field(default_factory=dict)
@@ -37,16 +49,16 @@ class Family:
             parent = self._parent(name)
             above = self.link(parent, (*path, name)) if parent else Lineage(None, (), ())
             ancestors = (*above.ancestors, parent) if parent else ()
-            if export := self.trainings[name].export:
+            if export := self.resolved[name].export:
                 self._check_keys(name, export.steps)
                 above = Lineage(None, export.steps, ())
-                ancestors = tuple(filter(None, [self.trainings[name].fields.get("parent")]))
+                ancestors = tuple(filter(None, [self.resolved[name].training.parent]))
             self.linked[name] = self._extend(name, parent, above, ancestors)
         return self.linked[name]
 
     def _check_keys(self, name: str, runs: Steps) -> None:
         others = {
-            (r.key, r) for one in self.trainings.values() if one.export for r in one.export.steps
+            (r.key, r) for one in self.resolved.values() if one.export for r in one.export.steps
         }
         for run, other in ((run, other) for run in runs for key, other in others if key == run.key):
             shorter, longer = sorted((run, other), key=lambda one: one.length)
@@ -59,8 +71,8 @@ class Family:
                 )
 
     def _parent(self, name: str) -> str | None:
-        parent = self.trainings[name].fields.get("parent")
-        if parent is None or self.trainings[name].export:
+        parent = self.resolved[name].training.parent
+        if parent is None or self.resolved[name].export:
             return None
         matches = [n for n in self.where if n == parent] or [
             n for n in self.where if n.casefold() == parent.casefold()
@@ -71,7 +83,7 @@ class Family:
                 "Its steps count too, so add a row for it (it needs no file), or the certificate "
                 "of the export that it is."
             )
-        if matches[0] not in self.trainings:
+        if matches[0] not in self.resolved:
             raise InputError(
                 f"{self.where[name]}: its parent {parent} has no ε yet. Fix that first."
             )
@@ -80,17 +92,16 @@ class Family:
     def _extend(
         self, name: str, parent: str | None, above: Lineage, ancestors: tuple[str, ...]
     ) -> Lineage:
-        training = self.trainings[name]
-        run, fields = training.run, training.fields
+        run, training = self.resolved[name].run, self.resolved[name].training
         if run is None:
             return Lineage(None, above.steps, ancestors)
-        if fields.get("history_includes_parent") and not parent:
+        if training.history_includes_parent and not parent:
             raise InputError(
                 f"{self.where[name]}: history_includes_parent needs a parent. Name it."
             )
         phases, run_id = run.phases, self._run_id(name)
-        key = f"run:{run_id}" if run_id else f"model:{name}"
-        continued = fields.get("history_includes_parent")
+        key = DeclaredRun(run_id) if run_id else run.key
+        continued = training.history_includes_parent
         if parent and continued:
             phases = self._after_parent(name, parent, phases)
         if parent and above.run and run_id and run_id == self._run_id(parent):
@@ -98,29 +109,30 @@ class Family:
                 key, phases = above.run.key, coalesce((*above.run.phases, *phases))
             else:
                 # A fresh engine starts a new epoch, and under the same seed replays the noise.
-                key += f" after {parent}"
+                key = DeclaredRun(run_id, restarted_after=parent)
         run = replace(run, key=key, phases=phases)
         extra = self._unnoised(name)
         return Lineage(run, union([above.steps, extra, (run,)]), ancestors)
 
     def _after_parent(self, name: str, parent: str, phases: tuple[Phase, ...]) -> tuple[Phase, ...]:
         # Only what the parent's own accountant showed: the least that can have been included.
-        earlier = run.phases if (run := self.trainings[parent].run) else ()
+        earlier = run.phases if (run := self.resolved[parent].run) else ()
         if earlier and is_prefix(earlier, phases) and count(phases) > count(earlier):
             return split(phases, count(earlier))[1]
         raise InputError(
             f"{self.where[name]}: history_includes_parent is set, but its history "
-            f"({describe(phases)}) does not continue that of {parent}. Clear it, or correct them."
+            f"({describe_phases(phases)}) does not continue that of {parent}. Clear it, or "
+            "correct them."
         )
 
     def _run_id(self, name: str) -> str | None:
-        return self.trainings[name].fields.get("run_id")
+        return self.resolved[name].training.run_id
 
     def _unnoised(self, name: str) -> Steps:
         checkpoint = self.checkpoints.get(name)
-        frozen = self.trainings[name].fields.get("frozen_batchnorm")
+        frozen = self.resolved[name].training.frozen_batchnorm
         if checkpoint and checkpoint.running_statistics and not frozen:
-            return (Run(f"statistics:{name}", (Phase(0.0, 1.0, 1),)),)
+            return (Run(StatisticsOfModel(name), (Phase(0.0, 1.0, 1),)),)
         return ()
 
     def check_run(self, name: str) -> None:
@@ -147,13 +159,14 @@ class Family:
 
     def _unlike(self, first: str, second: str) -> str:
         """A sweep's id is easily taken for a run's. Separate runs show in their settings."""
-        ours, theirs = self.trainings[first].fields, self.trainings[second].fields
-        if first == theirs.get("parent") or second == ours.get("parent"):
+        ours, theirs = self.resolved[first].training, self.resolved[second].training
+        if first == theirs.parent or second == ours.parent:
             return ""
-        differ = [key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]]
+        both = ours.stated().keys() & theirs.stated().keys()
+        differ = [column for column in both if getattr(ours, column) != getattr(theirs, column)]
         if keys := sorted({"seed", "max_grad_norm", "optimizer"} & {*differ}):
             return f"{keys[0]} differs"
-        if "learning_rate" in differ and not any("lr_schedule" in one for one in (ours, theirs)):
+        if "learning_rate" in differ and not (ours.lr_schedule or theirs.lr_schedule):
             return "learning_rate differs, and no lr_schedule says that it changed within the run"
         return ""
 
@@ -162,28 +175,7 @@ class Family:
         return len(prints) > 1
 
 
-def _before(lineage: Lineage) -> set[tuple[str, int]]:
+def _before(lineage: Lineage) -> set[tuple[RunKey, int]]:
     own = lineage.run.key if lineage.run else None
-    steps = (run for run in lineage.steps if not run.key.startswith("statistics:"))
+    steps = (run for run in lineage.steps if not isinstance(run.key, StatisticsOfModel))
     return {(run.key, run.length) for run in steps if run.key != own}
-
-
-def marked(
-    linked: Mapping[str, Lineage], labels: Mapping[str, set[str]], group: int
-) -> dict[str, Lineage]:
-    """Gives each run its group size, and its models' labels, renamed so that no seed travels."""
-    names: dict[str, str] = {}
-    by_run = defaultdict(set)
-    own = {name: lineage.run.key for name, lineage in linked.items() if lineage.run}
-    # A certificate's runs have no model of their own, and are labelled by key.
-    for holder in [*own, *sorted(labels.keys() - linked.keys())]:
-        for label in sorted(labels[holder]):
-            by_run[own.get(holder, holder)].add(names.setdefault(label, str(len(names))))
-
-    def mark(run: Run) -> Run:
-        return replace(run, noise_sources=frozenset(by_run[run.key]), group=group)
-
-    return {
-        name: replace(one, run=one.run and mark(one.run), steps=tuple(map(mark, one.steps)))
-        for name, one in linked.items()
-    }

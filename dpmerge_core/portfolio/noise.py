@@ -1,4 +1,4 @@
-"""Finds runs that drew the same noise, from their weights alone.
+"""Finds runs that drew the same noise, from their stated seeds and from their weights.
 
 Softmax gradients sum to zero over the classes, so under SGD the last layer's class sum is its
 start plus pure noise. With one seed the start and the noise's direction are shared, and the
@@ -6,16 +6,60 @@ sums of different runs lie on a line.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dpmerge_core.portfolio.facts import Checkpoint
+from dpmerge_core.common.display import listing
+from dpmerge_core.common.errors import Notice
+from dpmerge_core.portfolio import seeds
+from dpmerge_core.portfolio.metadata import Training
+from dpmerge_core.reading.checkpoints.checkpoint_info import Checkpoint
+from dpmerge_core.steps import RunKey
 
 # Independent noise puts the third point at about a right angle.
 _STRAIGHT = 0.02
+
+
+def shared_by(
+    runs: Mapping[str, RunKey],
+    trainings: Mapping[str, Training],
+    checkpoints: Mapping[str, Checkpoint],
+) -> tuple[list[frozenset[RunKey]], list[Notice]]:
+    """Each set of runs with one noise, and the warnings. The arguments go by model name."""
+    # Digests are slow, so plain seeds get one only where there are others to compare with.
+    hidden = any(training.seed_digest for training in trainings.values())
+    by_seed = defaultdict(set)
+    for name, training in trainings.items():
+        plain = [seeds.canonical(training.seed)] if training.seed else []
+        for seed in seeds.digests_in(training) if hidden else plain:
+            by_seed[seed].add(name)
+    by_weights: list[set[str]] = []
+    for found in shared_noise_groups({n: one for n, one in checkpoints.items() if n in runs}):
+        joined = set(found).union(*(group for group in by_weights if group & found))
+        by_weights = [*(group for group in by_weights if not group & found), joined]
+    told: list[set[str]] = []
+    notices = []
+    for evidence, groups in (
+        ("have the same seed", by_seed.values()),
+        ("show, in their weights, one seed", by_weights),
+    ):
+        for names in groups:
+            if len({runs[name] for name in names}) > 1 and not any(names <= old for old in told):
+                told.append(names)
+                notices.append(warning([name for name in runs if name in names], evidence))
+    return [frozenset(runs[name] for name in names) for names in told], notices
+
+
+def warning(names: Sequence[str], evidence: str) -> Notice:
+    message = (
+        f"{listing(names)} {evidence}, so they drew the same noise. Averaging them, or releasing "
+        "two, has no ε. One of them alone, or one picked at random, keeps its ε, unless another of "
+        f"them is its ancestor. {seeds.RESEED}"
+    )
+    return Notice("shared_noise", message)
 
 
 def shared_noise_groups(checkpoints: Mapping[str, Checkpoint]) -> list[frozenset[str]]:

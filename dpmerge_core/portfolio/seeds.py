@@ -2,9 +2,9 @@
 
 import contextlib
 import hashlib
-from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
+
+from dpmerge_core.portfolio.metadata import Training
 
 RESEED = (
     "To retrain, seed only the initial weights, then call torch.seed() before each run, "
@@ -36,6 +36,6 @@ def digest(seed: str) -> str:
     )
 
 
-def digests_in(fields: Mapping[str, Any]) -> set[str]:
-    stated = [digest(fields["seed"])] if "seed" in fields else []
-    return {*stated, *fields.get("seed_digest", "").split()}
+def digests_in(training: Training) -> set[str]:
+    stated = [digest(training.seed)] if training.seed else []
+    return {*stated, *(training.seed_digest or "").split()}

@@ -1,6 +1,6 @@
 """What an ε protects, under the names that people give it."""
 
-from dpmerge_core.portfolio.text import key_of
+from dpmerge_core.reading.text import key_of
 
 _SYNONYMS = {
     "record": ("record", "example", "sample", "row"),

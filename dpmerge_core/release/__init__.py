@@ -1,1 +1,1 @@
-"""The draw, the export, its certificate, and checking one."""
+"""From an Evaluation to a shipped model. To follow one export, read `decision`, then `export`."""

@@ -2,11 +2,10 @@
 
 import json
 import re
-from collections.abc import Mapping
 from decimal import Decimal
-from typing import Any
 
-from dpmerge_core.messages import show_epsilon
+from dpmerge_core.common.display import escape_markdown, show_epsilon
+from dpmerge_core.formats.certificate import Certificate, StatedEpsilon
 
 _ASSUMPTIONS = """\
 - The training metadata is true, and the noise and the batch sampling were secret and independent.
@@ -29,11 +28,6 @@ from peft import PeftModel
 model = PeftModel.from_pretrained(base_model, ".")"""
 
 
-def escape_markdown(text: str) -> str:
-    """Makes users' text literal: no links, images, HTML, maths or emoji codes."""
-    return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(text.split()))
-
-
 def figures_in(card: str) -> list[str]:
     """Each 'ε = …' and 'δ = …'."""
     return re.findall(r"(?:[εδ] =|  epsilon:|  delta:) \d[\d,]*(?:\.\d+)?(?:e[+-]\d+)?", card)
@@ -44,63 +38,61 @@ def _yaml(number: float) -> str:
     return f"{Decimal(repr(float(number))):f}"
 
 
-def _line(figure: Mapping[str, Any]) -> str:
-    epsilon, by_pld, by_rdp = (
-        show_epsilon(figure[key] and float(figure[key])) for key in ("epsilon", "pld", "rdp")
-    )
+def _line(figure: StatedEpsilon) -> str:
+    epsilon, by_pld, by_rdp = map(show_epsilon, (figure.epsilon, figure.pld, figure.rdp))
     return f"**ε = {epsilon}** (PLD {by_pld}, RDP {by_rdp})"
 
 
-def model_card(certificate: Mapping[str, Any]) -> str:
-    outcomes = certificate["outcomes"]
-    runs = [run for outcome in outcomes for run in outcome["runs"]]
+def model_card(certificate: Certificate) -> str:
+    outcomes = certificate.outcomes
+    runs = [run for outcome in outcomes for run in outcome.runs]
     if len(outcomes) > 1:
         guarantee = (
             f"These weights were picked at random from {len(outcomes)} models, in one draw.\n\n"
-            f"- The random pick as a whole: {_line(certificate['certified'])}. This holds only "
-            "because there was one draw, and its result was kept.\n"
-            f"- These very weights, taken alone: {_line(certificate['released_model'])}."
+            f"- The random pick as a whole: {_line(certificate.certified)}. This holds only "
+            "while it is the only draw among these models, and its result is kept.\n"
+            f"- These very weights, taken alone: {_line(certificate.released_model)}."
         )
     else:
         origin = {
             "lc": "These weights are a weighted average of differentially private models.",
-            "rs": "These weights were picked at random, but not in the first draw among these "
-            "models, so the pick earns no credit.",
+            "rs": "These weights were picked at random, but there was more than one draw among "
+            "these models, so the pick earns no credit.",
             "single": "These are the weights of one model, unmerged.",
-        }[certificate["method"]]
-        guarantee = f"{origin}\n\n- Certified: {_line(certificate['certified'])}."
+        }[certificate.method]
+        guarantee = f"{origin}\n\n- Certified: {_line(certificate.certified)}."
     assumptions = _ASSUMPTIONS
-    if any(not run["shuffled"] and p[1] < 1 for run in runs for p in run.get("phases", ())):
+    if any(not run.shuffled and p[1] < 1 for run in runs for p in run.phases or ()):
         assumptions += (
             "- Batches were Poisson-sampled, except in runs that are marked as shuffled.\n"
         )
-    if any("phases" not in run for run in runs):
+    if any(not run.phases for run in runs):
         assumptions += (
             "- Some runs are known only by a claimed guarantee, which is taken on trust.\n"
         )
-    use = _LOAD_ADAPTER if "adapter_config.json" in certificate["sha256"] else _LOAD
+    use = _LOAD_ADAPTER if "adapter_config.json" in certificate.sha256 else _LOAD
     own, records = (
-        certificate["released_model"],
-        max((r["records_per_person"] for r in runs), default=1),
+        certificate.released_model,
+        max((r.records_per_person for r in runs), default=1),
     )
-    unit = escape_markdown(certificate["protects"])
+    unit = escape_markdown(certificate.protects)
     unit += (
-        f", with up to {records:,} of the clipped unit ({escape_markdown(certificate['unit'])})"
+        f", with up to {records:,} of the clipped unit ({escape_markdown(certificate.unit)})"
         * (records > 1)
     )
     notes = (
-        certificate["notes"] or "dp-accounting recomputed the PLD figure, and the larger is stated."
+        certificate.notes or "dp-accounting recomputed the PLD figure, and the larger is stated."
     )
-    count = len(outcomes[certificate["released_outcome"]]["runs"])
+    count = len(outcomes[certificate.released_outcome].runs)
     return f"""\
 ---
 library_name: pytorch
 tags:
 - differential-privacy
 differential_privacy:
-  epsilon: {_yaml(own["epsilon"])}
-  delta: {_yaml(certificate["delta"])}
-  unit: {json.dumps(certificate["protects"])}
+  epsilon: {_yaml(own.epsilon)}
+  delta: {_yaml(certificate.delta)}
+  unit: {json.dumps(certificate.protects)}
   neighbouring: add-or-remove
 ---
 
@@ -108,7 +100,7 @@ differential_privacy:
 
 {guarantee}
 
-Every ε is at δ = {certificate["delta"]:g}, and is rounded up. Privacy unit: one {unit}.
+Every ε is at δ = {certificate.delta:g}, and is rounded up. Privacy unit: one {unit}.
 
 ## What it covers
 

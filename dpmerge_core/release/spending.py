@@ -1,231 +1,221 @@
-"""What an export would spend of its dataset's budget, and the entry that records it."""
+"""What an export would be charged, and whether its dataset's budget has room for that."""
 
 import difflib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
-from dpmerge_core import database, steps
-from dpmerge_core.accounting.figures import Figure
-from dpmerge_core.database import Entry
-from dpmerge_core.evaluation import Evaluation
-from dpmerge_core.ledger import books, keeping
-from dpmerge_core.ledger.books import UNNAMED, Dataset, name_key
-from dpmerge_core.ledger.charges import Charge, newly_revealed, stored_run
-from dpmerge_core.merge import own_figure
-from dpmerge_core.messages import InputError, Notice, listing, quoted, show_spent
-from dpmerge_core.portfolio.certified import KEYED
+from dpmerge_core.common.display import listing, quoted, show_spent
+from dpmerge_core.common.errors import InputError, Notice
+from dpmerge_core.formats.ledger import ExportEntry
+from dpmerge_core.formats.runs import StoredRun
+from dpmerge_core.ledger import commands, receipts
+from dpmerge_core.ledger.charges import Charge, Parts
+from dpmerge_core.ledger.dataset import DEMO, UNNAMED, Dataset, name_key
+from dpmerge_core.ledger.receipts import Coverage, Stretch
+from dpmerge_core.ledger.state import LedgerState
+from dpmerge_core.merging.evaluation import Evaluation
+from dpmerge_core.merging.outcomes import Outcome
+from dpmerge_core.portfolio.model import Model, Portfolio
 from dpmerge_core.portfolio.units import same_unit
-from dpmerge_core.portfolio.values import Model, Portfolio
-from dpmerge_core.release import registry
-from dpmerge_core.release.registry import Registry
-from dpmerge_core.steps import Run, Steps
+from dpmerge_core.release import draws
+from dpmerge_core.steps import Steps, StoredKey, union
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Spending:
-    name: str
+    name: str  # the dataset's
     dataset: Dataset | None  # None while the ledger does not know it
-    charge: Charge
-    keys: dict[str, str]
-    over_budget: str | None = None
-    doubt: Notice | None = None  # that the name is a typo
+    charge: Charge  # with one set of steps for each outcome
+    unpaid: dict[Outcome, list[Stretch]]  # what gets a receipt, if that outcome ships
+    parts: Parts
+    warnings: tuple[Notice, ...] = ()
+    dataset_typo_warning: Notice | None = None
+    undercharged: str = ""  # why earlier releases cost more than the ledger shows
+
+    @cached_property
+    def fits(self) -> bool:
+        accounts = self.dataset.accounts.values() if self.dataset else ()
+        return all(account.allows(self.charge) for account in accounts)
+
+    @property
+    def over_budget(self) -> str | None:
+        """Why it needs an override, if it does."""
+        if self.undercharged or self.fits:
+            return self.undercharged or None
+        assert self.dataset and self.dataset.budget
+        claimed = any(run.claim and run.claim.delta for one in self.charge.outcomes for run in one)
+        why = " A model that is known only by an (ε, δ) cannot be charged: give its σ, q and steps."
+        limit = self.dataset.budget.epsilon
+        return f"This export would pass the budget of ε {limit:g}. {self.sentence}{why * claimed}"
 
     @property
     def sentence(self) -> str:
+        name, charge = quoted(self.name), self.charge
         if self.dataset is None or self.dataset.budget is None:
-            return f"It will be recorded under {quoted(self.name)}, which has no budget."
-        if not any(self.charge.outcomes):
-            return f"It reveals no new steps, so it costs {quoted(self.name)} nothing."
+            return f"It will be recorded under {name}, which has no budget."
+        if not any(charge.outcomes):
+            return f"It reveals no new steps, so it costs {name} nothing."
         accounts = self.dataset.accounts.values()
-        touched = [a for a in accounts if self.charge.touches(a.part, a.budget.parts)]
-        fullest = max(touched, key=lambda account: account.share(account.cost(self.charge)))
-        before, after = fullest.share(), fullest.share(fullest.cost(self.charge))
-        if after > 1 and not self.over_budget:
-            return (
-                f"It fits the budget of {quoted(self.name)} as the first release, and closes it to "
-                "new steps."
-            )
-        return (
-            f"It takes the cap of {quoted(self.name)} from {show_spent(before)} to "
-            f"{show_spent(after)} used."
+        touched = [one for one in accounts if charge.touches(one.part, one.budget.parts)]
+        fullest = max(touched, key=lambda account: account.share(account.cost(charge)))
+        before, after = fullest.share(), fullest.share(fullest.cost(charge))
+        if after > 1 and self.fits:
+            return f"It fits the budget of {name} as the first release, and closes it to new steps."
+        return f"It takes the cap of {name} from {show_spent(before)} to {show_spent(after)} used."
+
+
+def spending(
+    evaluation: Evaluation, drawn: Outcome | None, ledger: LedgerState, dataset: str | None
+) -> Spending:
+    """`drawn` is the result of a stored draw. `dataset` replaces the table's name for it."""
+    portfolio, outcomes = evaluation.portfolio, evaluation.outcomes
+    name = _dataset_name(portfolio, ledger, dataset)
+    known = ledger.find(name)
+    _check_unit(portfolio, known)
+    parts = _parts(portfolio, union(outcome.steps for outcome in outcomes), known)
+    repeats = known.exports.get(draws.request_id(portfolio, evaluation.merge), ()) if known else ()
+
+    def charge_for(new: Sequence[Sequence[Stretch]]) -> Charge:
+        priced = tuple(tuple(stretch.priced() for stretch in one) for one in new)
+        return Charge(priced, tuple(outcomes.values()), parts)
+
+    coverage = Coverage(portfolio, known, parts)
+    # Once a draw is made, its result is revealed for certain.
+    certain = drawn.steps if drawn else ()
+    unpaid = {outcome: coverage.unpaid(union([outcome.steps, certain])) for outcome in outcomes}
+    warnings = []
+    shipped = drawn or next(iter(outcomes))
+    old = (n for n, entry in repeats if repeats_version_1(entry, portfolio, shipped, parts))
+    if (number := next(old, None)) and unpaid[shipped]:
+        unpaid[shipped] = []
+        warnings += [_unproven(number)] * (not any(dict(repeats)[number].charge.outcomes))
+    if drawn and known and repeats:
+        # The draw's mixture is owed again only if this table makes it larger than what was paid.
+        afresh = Coverage(portfolio, known, parts, without=dict(repeats))
+        mixture = charge_for([afresh.unpaid(outcome.steps) for outcome in outcomes])
+        if mixture.is_within([known.charges[number] for number, _ in repeats]):
+            unpaid = dict.fromkeys(outcomes, unpaid[drawn])
+
+    new = [stretch for stretches in unpaid.values() for stretch in stretches]
+    everyone = portfolio.with_ancestors(evaluation.merge.chosen(portfolio)[0])
+    undercharged = ""
+    if known and known.budget and new and (records := portfolio.stated_records):
+        released = portfolio.with_ancestors(shipped.models) if drawn or len(outcomes) == 1 else []
+        undercharged = known.undercharged(
+            records, [m.fingerprint for m in released if m.checkpoint]
         )
+    return Spending(
+        name,
+        known,
+        charge_for(list(unpaid.values())),
+        unpaid,
+        parts,
+        (*warnings, *(_missing_evidence(portfolio, known, new) if known else ())),
+        _dataset_typo_warning(name, ledger, everyone),
+        undercharged,
+    )
 
 
-def spending(evaluation: Evaluation, record: Registry, dataset: str | None) -> Spending:
-    """`dataset` replaces the table's name, unless that has a budget."""
-    portfolio, found = evaluation.portfolio, books.read(record.db)
-    stated = found.find(portfolio.dataset or "")
-    if dataset and stated and stated.budget and found.find(dataset) is not stated:
+def repeats_version_1(
+    entry: ExportEntry, portfolio: Portfolio, shipped: Outcome, parts: Parts
+) -> bool:
+    """Whether the entry is from before receipts, and was for these very checkpoints and steps."""
+    released = portfolio.with_ancestors(shipped.models)
+    if entry.salt or set(entry.fingerprints) != {m.fingerprint for m in released if m.checkpoint}:
+        return False
+    then = [(StoredRun.of(r.run(), ""), entry.charge.parts.get(r.key, ())) for r in entry.revealed]
+    now = {run.key: StoredRun.of(run, "") for run in shipped.steps}
+    # A certificate's runs name no parts.
+    return Counter(now.values()) == Counter(run for run, _ in then) and all(
+        isinstance(key, StoredKey) or (run, tuple(parts.get(key, ()))) in then
+        for key, run in now.items()
+    )
+
+
+def _unproven(entry: int) -> Notice:
+    message = (
+        f"This repeats entry {entry}, so it is free. An earlier dpmerge took its steps for those "
+        "of another export, and charged nothing. If they were a separate run, record them with "
+        "`dpmerge ledger add`."
+    )
+    return Notice("unproven_credit", message)
+
+
+def _missing_evidence(
+    portfolio: Portfolio, dataset: Dataset, new: Sequence[Stretch]
+) -> list[Notice]:
+    found = receipts.unlisted(portfolio, dataset, new)
+    files = [f"{receipt.file or 'the checkpoint'} (entry {n})" for n, receipt in found]
+    message = (
+        f"Steps like these were paid for with {listing(dict.fromkeys(files))}, which this table "
+        "does not list, so these are charged in full. If such a file is a parent of these models, "
+        "or a checkpoint of their run, list it with that parent or run_id, and the steps that they "
+        "share are free. Separate runs share none."
+    )
+    return [Notice("unlisted_receipt", message)] * bool(files)
+
+
+def _dataset_name(portfolio: Portfolio, ledger: LedgerState, chosen: str | None) -> str:
+    stated = ledger.find(portfolio.dataset or "")
+    if chosen and stated and stated.budget and ledger.find(chosen) is not stated:
         raise InputError(
             f"These models name the dataset {quoted(stated.name)}, which has a budget. They cannot "
             "be charged to another."
         )
-    name = keeping.clean(dataset or portfolio.dataset or UNNAMED, "The dataset's name")
-    known, keys = found.find(name), record.run_keys(portfolio)
-    name = known.name if known else name
-    sets, chances = _outcomes(evaluation, record)
-    keyed = [_keyed(one, keys) for one in sets]
-    parts: dict[str, list[str]] = {}
-    for model in _describing(portfolio, steps.union(sets)):
-        assert model.run
-        named, key = keeping.parts_of(known, model.fields.get("part", ())), keys[model.run.key]
-        # A checkpoint that names no part may have seen them all.
-        parts[key] = sorted({*named, *parts.get(key, ())}) if named and parts.get(key) != [] else []
-    for run in (run for one in sets for run in one if run.key.startswith(KEYED)):
-        parts[keys[run.key]] = _charged_parts(replace(run, key=keys[run.key]), known)
-    fresh = tuple(_new_steps(one, known, parts) for one in keyed)
-    charge = Charge(fresh, tuple(chances), {key: named for key, named in parts.items() if named})
-    others = [d for d in found.datasets.values() if d is not known and d.budget]
-    plan = Spending(name, known, charge, keys, doubt=_doubt(name, known, others, keyed))
-    if known is None or (budget := known.budget) is None:
-        return plan
-    if not same_unit(budget.unit, portfolio.protected):
-        raise InputError(
-            f"The budget of {quoted(name)} is for one {budget.unit}, but this ε is for one "
-            f"{portfolio.protected}. "
-            "Set unit, or records_per_person, in the runs table."
-        )
-    records, before = stated_records(portfolio), known.records_per_person
-    if records and before and records < max(before):
-        raise InputError(
-            f"An earlier release from {quoted(name)} had up to {max(before):,} records a person, "
-            "and these models say "
-            f"{records:,}. Give the larger records_per_person."
-        )
-    again = {run.key: run.length for run in keyed[0]} if len(keyed) == 1 else {}
-    if records and any(fresh) and (why := known.undercharged(records, again)):
-        return replace(plan, over_budget=why)
-    if all(account.allows(charge) for account in known.accounts.values()):
-        return plan
-    plan = replace(plan, over_budget="-")
-    why = (
-        " A model that is known only by an (ε, δ) cannot be charged: give its σ, q and steps."
-        * any(run.claim and run.claim.delta for one in fresh for run in one)
-    )
-    return replace(
-        plan,
-        over_budget=f"This export would pass the budget of ε {budget.epsilon:g}. "
-        f"{plan.sentence}{why}",
-    )
+    name = commands.clean(chosen or portfolio.dataset or UNNAMED, "The dataset's name")
+    return known.name if (known := ledger.find(name)) else name
 
 
-def _describing(portfolio: Portfolio, revealed: Steps) -> Iterator[Model]:
-    """Each run's checkpoints, up to the first that holds all of its revealed steps."""
+def _check_unit(portfolio: Portfolio, dataset: Dataset | None) -> None:
+    if dataset is None or dataset.budget is None:
+        return
+    if not same_unit(dataset.budget.unit, portfolio.protected):
+        raise InputError(
+            f"The budget of {quoted(dataset.name)} is for one {dataset.budget.unit}, but this ε is "
+            f"for one {portfolio.protected}. Set unit, or records_per_person, in the runs table."
+        )
+    records, most = portfolio.stated_records, max(dataset.records_per_person, default=0)
+    if records and records < most:
+        raise InputError(
+            f"An earlier release from {quoted(dataset.name)} had up to {most:,} records a person, "
+            f"and these models say {records:,}. Give the larger records_per_person."
+        )
+
+
+def _parts(portfolio: Portfolio, revealed: Steps, dataset: Dataset | None) -> Parts:
+    """A run's parts are those of its checkpoints, up to the first that holds all of it."""
+    found = {}
     for run in revealed:
         lengths = {m: m.run.length for m in portfolio.models if m.run and m.run.key == run.key}
-        last = min(
-            (length for length in lengths.values() if length >= run.length), default=run.length
-        )
-        yield from (model for model, length in lengths.items() if length <= last)
+        last = min((n for n in lengths.values() if n >= run.length), default=run.length)
+        described = (model for model, length in lengths.items() if length <= last)
+        named = [commands.parts_of(dataset, model.training.part or ()) for model in described]
+        # A checkpoint that names no part may have seen them all.
+        if named and all(named):
+            found[run.key] = sorted({part for parts in named for part in parts})
+    return found
 
 
-def _charged_parts(run: Run, known: Dataset | None) -> list[str]:
-    """A certificate names no parts, but the ledger knows them of the runs that it charged."""
-    run = replace(run, noise_sources=frozenset())
-    earlier = reversed(known.revealed.get(run.key, []) if known else [])
-    return next((sorted(parts) for old, parts in earlier if not newly_revealed(run, [old])), [])
-
-
-def _new_steps(revealed: Steps, known: Dataset | None, parts: dict[str, list[str]]) -> Steps:
-    """Steps that were charged to fewer parts than they are now said to touch are new again."""
-    found = []
-    for run in revealed:
-        ours, earlier = (
-            set(parts.get(run.key, ())),
-            known.revealed.get(run.key, ()) if known else (),
-        )
-        found.append(
-            newly_revealed(
-                run, [old for old, theirs in earlier if not theirs or (ours and ours <= theirs)]
-            )
-        )
-    return tuple(filter(None, found))
-
-
-def stated_records(portfolio: Portfolio) -> int | None:
-    return None if same_unit(portfolio.unit or "record", "person") else portfolio.records_per_person
-
-
-def _outcomes(evaluation: Evaluation, record: Registry) -> tuple[list[Steps], Sequence[float]]:
-    """The union of an average's steps: a one-shot or step-wise figure is never spent."""
-    models, weights = evaluation.merge.chosen(evaluation.portfolio)
-    if evaluation.merge.method == "rs" and len(models) > 1:
-        stored = record.stored_draw(registry.request_id("rs", models, weights))
-        if stored is None:
-            return [model.steps for model in models], weights
-        models = tuple(m for m in models if registry.fingerprint_of(m) == stored.fingerprint)
-    return [steps.union(model.steps for model in models)], [1.0]
-
-
-def _keyed(revealed: Steps, keys: dict[str, str]) -> Steps:
-    return tuple(replace(run, key=keys[run.key], noise_sources=frozenset()) for run in revealed)
-
-
-def _doubt(
-    name: str, known: Dataset | None, budgeted: list[Dataset], sets: list[Steps]
-) -> Notice | None:
+def _dataset_typo_warning(name: str, ledger: LedgerState, models: Sequence[Model]) -> Notice | None:
+    known = ledger.find(name)
     if known and known.budget:
         return None
+    holders = {
+        *(m.fingerprint for m in models if m.checkpoint and m.steps),
+        *draws.certificate_keys(models),
+    }
 
-    def may_be_meant(other: str) -> bool:
-        alike = difflib.SequenceMatcher(None, name_key(name), name_key(other)).ratio() > 0.7
-        return not other.startswith(books.DEMO) and (name == UNNAMED or (alike and not known))
+    def may_be_meant(other: Dataset) -> bool:
+        alike = difflib.SequenceMatcher(None, name_key(name), name_key(other.name)).ratio() > 0.7
+        by_name = not other.name.startswith(DEMO) and (name == UNNAMED or (alike and not known))
+        return by_name or any(one in other.receipts or one in other.checkpoints for one in holders)
 
-    suspects = [
-        other.name
-        for other in budgeted
-        if may_be_meant(other.name) or any(run.key in other.revealed for one in sets for run in one)
-    ]
-    if not suspects:
-        return None
+    suspects = [one.name for one in ledger.datasets.values() if one.budget and may_be_meant(one)]
     message = (
         "This export would be charged to no budget, though the ledger has one for "
-        f"{listing(map(quoted, suspects))}. "
-        "If the models were trained on that data, name it as the dataset. Else it is recorded "
-        f"under {quoted(name)}."
+        f"{listing(map(quoted, suspects))}. If the models were trained on that data, name it as "
+        f"the dataset. Else it is recorded under {quoted(name)}."
     )
-    return Notice("other-dataset", message)
-
-
-def enter(
-    plan: Spending,
-    evaluation: Evaluation,
-    record: Registry,
-    released: Sequence[Model],
-    *,
-    request: str,
-    method: str,
-    certified: Figure,
-    override: str | None,
-) -> Entry:
-    """A repeated export finds its earlier entry, and spends nothing."""
-    portfolio = evaluation.portfolio
-    relatives = [m for m in portfolio.with_ancestors(list(released)) if m.checkpoint]
-    for model in released:
-        record.record(request, registry.fingerprint_of(model))
-    for model in relatives:
-        own = partial(own_figure, model)
-        record.keep_epsilon(registry.fingerprint_of(model), own, evaluation.delta)
-    record.keep_seeds(portfolio, released, name_key(plan.name))
-    same = plan.dataset and plan.dataset.requests.get(
-        (request, certified.epsilon, evaluation.delta)
-    )
-    if same and not any(plan.charge.outcomes):
-        return same
-    revealed = _keyed(steps.union(model.steps for model in released), plan.keys)
-    return database.append(record.db, {
-        "kind": "export",
-        "dataset": plan.name,
-        "unit": portfolio.protected,
-        "records_per_person": stated_records(portfolio),
-        "request": request,
-        "method": method,
-        "delta": evaluation.delta,
-        "certified": certified.epsilon,
-        "stepwise": evaluation.stepwise.epsilon,
-        "override": keeping.clean(override or "", "The reason", 2000) if plan.over_budget else None,
-        "fingerprints": list(map(registry.fingerprint_of, relatives)),
-        "revealed": list(map(stored_run, revealed)),
-        "charge": plan.charge.to_json(),
-    })  # fmt: skip
+    return Notice("other-dataset", message) if suspects else None

@@ -3,11 +3,11 @@
 import json
 from importlib.metadata import version
 
-from dpmerge_core import merge as merging
 from dpmerge_core.accounting.cost import priced_phases
-from dpmerge_core.evaluation import STEPWISE_CAVEAT
-from dpmerge_core.messages import listing, show_epsilon
-from dpmerge_core.portfolio.training import describe_run
+from dpmerge_core.common.display import listing, show_epsilon
+from dpmerge_core.merging.certified import own_figure
+from dpmerge_core.merging.evaluation import STEPWISE_CAVEAT
+from dpmerge_core.portfolio.describing import describe_run
 from dpmerge_core.report.blocks import Block, bullets, table
 from dpmerge_core.report.case import Case
 from dpmerge_core.steps import count
@@ -16,7 +16,7 @@ _LISTED_PHASES = 2000
 
 
 def blocks(case: Case) -> list[Block]:
-    evaluation, signed = case.evaluation, case.statement
+    evaluation, signed = case.evaluation, case.guarantee
     portfolio = evaluation.portfolio
     named = {
         "The figure to sign": case.figure,
@@ -35,7 +35,7 @@ def blocks(case: Case) -> list[Block]:
             m.name,
             describe_run(m.run) if m.run else "no steps of its own",
             listing(m.ancestors) or "none",
-            show_epsilon(merging.own_figure(m, evaluation.delta).epsilon),
+            show_epsilon(own_figure(m, evaluation.delta).epsilon),
         ]
         for m in portfolio.models
     ]
@@ -62,7 +62,7 @@ def blocks(case: Case) -> list[Block]:
 
 
 def _method(case: Case) -> str:
-    assert case.statement
+    assert case.guarantee
     words = (
         "Each phase [σ, q, T] is T Gaussian steps with noise multiplier σ, Poisson-sampled at rate "
         "q; q = 1 is no sampling, and "
@@ -71,21 +71,21 @@ def _method(case: Case) -> str:
         "With k records a person, a step's shift is Binomial(k, q). A claim is an (ε, δ) or "
         "a zCDP ρ."
     )
-    if len(case.statement.outcomes) > 1:
+    if len(case.guarantee.outcomes) > 1:
         words += (
             " Then average the outcomes' δ(ε) by their chances, and take the least ε at which that "
             "is at most δ."
         )
-    if case.statement.one_shot:
+    if case.guarantee.one_shot_shares:
         words += " These one-shot releases average to one Gaussian with μ = 1/√Σ(share·σ)²."
     return words
 
 
 def _steps(case: Case) -> str:
     """Exact values, as JSON."""
-    assert case.statement
+    assert case.guarantee
     lines = []
-    for chance, runs in zip(case.statement.chances, case.statement.outcomes, strict=True):
+    for chance, runs in zip(case.guarantee.chances, case.guarantee.outcomes, strict=True):
         listed = []
         for run in runs:
             phases = priced_phases(run)
@@ -108,9 +108,9 @@ def _steps(case: Case) -> str:
                 + json.dumps(entry | ({"records_per_person": run.group} if run.group > 1 else {}))
             )
         lines.append(f' {{"chance": {chance!r}, "runs": [\n' + ",\n".join(listed) + "]}")
-    shares = f', "shares": {json.dumps([share for share, _ in case.statement.one_shot])}' * bool(
-        case.statement.one_shot
+    shares = f', "shares": {json.dumps(case.guarantee.one_shot_shares)}' * bool(
+        case.guarantee.one_shot_shares
     )
     return (
-        f'{{"delta": {case.statement.delta!r}{shares}, "outcomes": [\n' + ",\n".join(lines) + "]}"
+        f'{{"delta": {case.guarantee.delta!r}{shares}, "outcomes": [\n' + ",\n".join(lines) + "]}"
     )

@@ -1,25 +1,18 @@
 """The guided assessment, in the order of GDPR Article 35(7) and the ICO's template."""
 
-import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
 
 import pydantic
-from pydantic import Field
 
-from dpmerge_core.messages import InputError
-from dpmerge_core.portfolio import tables
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.formats.assessment import FORMAT, FORMAT_VERSION, Assessment
+from dpmerge_core.formats.stored import first_fault
+from dpmerge_core.reading.tables import runs_table
 
-FORMAT = "dpmerge-assessment"
-FORMAT_VERSION = 1
-LONGEST_ANSWER, MOST_ROWS = 20_000, 200
 YES, NO = "Yes", "No"
 LIKELIHOODS = ("Remote", "Possible", "Probable")
 SEVERITIES = ("Minimal", "Significant", "Severe")
-
-Text = Annotated[str, Field(max_length=LONGEST_ANSWER)]
-Number = Annotated[float, Field(ge=0, le=1e15)]
 
 
 @dataclass(frozen=True)
@@ -129,44 +122,6 @@ SECTIONS = {
 QUESTIONS = {question.key: question for section in SECTIONS.values() for question in section}
 
 
-@dataclass
-class RegisteredRisk:
-    risk: Text = ""
-    likelihood: Text = ""
-    severity: Text = ""
-    measures: Text = ""
-    likelihood_after: Text = ""
-    severity_after: Text = ""
-
-
-@dataclass
-class Action:
-    action: Text = ""
-    owner: Text = ""
-    due: Text = ""
-
-
-@dataclass
-class Baseline:
-    name: Text
-    score: Number | None = None
-    groups: dict[str, Number] = field(default_factory=dict)
-
-
-@dataclass
-class Assessment:
-    answers: dict[str, Text] = field(default_factory=dict)
-    risks: Annotated[list[RegisteredRisk], Field(max_length=MOST_ROWS)] = field(
-        default_factory=list
-    )
-    actions: Annotated[list[Action], Field(max_length=MOST_ROWS)] = field(default_factory=list)
-    baselines: Annotated[list[Baseline], Field(max_length=MOST_ROWS)] = field(default_factory=list)
-    # Each harm's chance without the model.
-    harms: dict[str, Annotated[float, Field(gt=0, le=1)]] = field(default_factory=dict)
-    # For each answer of the sign-off, the figure that stood when it was entered.
-    signed_for: dict[str, Text] = field(default_factory=dict)
-
-
 def level(likelihood: str, severity: str) -> str | None:
     """Likelihood × severity, each from 1 to 3."""
     if likelihood not in LIKELIHOODS or severity not in SEVERITIES:
@@ -175,27 +130,16 @@ def level(likelihood: str, severity: str) -> str | None:
     return f"{'Low' if product <= 2 else 'Medium' if product <= 4 else 'High'} ({product})"
 
 
-def to_json(assessment: Assessment) -> str:
-    return json.dumps(
-        {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(assessment)},
-        indent=2,
-        ensure_ascii=False,
-    )
-
-
 def read(path: Path) -> Assessment:
     try:
-        document = tables.read_json(path)
+        document = runs_table.read_json(path)
         if (document["format"], document["format_version"]) != (FORMAT, FORMAT_VERSION):
             raise KeyError("format")
         found = pydantic.TypeAdapter(Assessment).validate_python(document)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path.") from None
     except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(
-            f"{path.name}: {'.'.join(map(str, first['loc']))}: {first['msg']}. Correct it."
-        ) from None
+        raise InputError(f"{path.name}: {first_fault(error)}. Correct it.") from None
     except (KeyError, TypeError):
         raise InputError(
             f"{path.name}: this is not an assessment that this dpmerge reads. Save one on the "

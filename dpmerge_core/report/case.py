@@ -1,32 +1,39 @@
 """All that a report is about, and the one figure in it that someone signs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from dpmerge_core import steps
 from dpmerge_core.accounting import risk
-from dpmerge_core.accounting.figures import Figure
+from dpmerge_core.accounting.figures import EpsilonBounds
+from dpmerge_core.accounting.guarantee import Guarantee
 from dpmerge_core.audit import hidden_state
 from dpmerge_core.audit.hidden_state import Audit
-from dpmerge_core.evaluation import Evaluation
-from dpmerge_core.messages import show_epsilon
-from dpmerge_core.release.certificate import Statement
-from dpmerge_core.release.export import statement_of
+from dpmerge_core.common.display import show_epsilon
+from dpmerge_core.formats.assessment import Assessment
+from dpmerge_core.merging.evaluation import Evaluation
+from dpmerge_core.release.decision import Decision
 from dpmerge_core.report import caveats, risks
-from dpmerge_core.report.assessment import YES, Assessment
+from dpmerge_core.report.assessment import YES
 
 PROPOSED = "The proposed merge"
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    evaluation: Evaluation  # with the warnings from earlier exports
-    target: float | None = None
+    decision: Decision
     assessment: Assessment = field(default_factory=Assessment)
     pinned: Mapping[str, Evaluation] = field(default_factory=dict)
-    dataset: str | None = None
     audit: Audit | None = None
+
+    @property
+    def evaluation(self) -> Evaluation:
+        return self.decision.evaluation
+
+    @property
+    def target(self) -> float | None:
+        return self.decision.request.target
 
     @cached_property
     def _given(self) -> dict[str, str]:
@@ -64,34 +71,33 @@ class Case:
     def basis(self) -> str:
         if self._given.get("counts_tuning") == YES:
             return "all-in"
-        return "repeated draw" if self.evaluation.instead else "certified"
+        return "repeated draw" if self.decision.draw.repeated else "certified"
 
     @cached_property
-    def statement(self) -> Statement | None:
+    def guarantee(self) -> Guarantee | None:
         """What the figure to sign is computed from. None where there is no such figure."""
         evaluation, portfolio = self.evaluation, self.evaluation.portfolio
         if self.basis == "all-in":
             everything = steps.union(model.steps for model in portfolio.models)
             return (
-                Statement((everything,), (1.0,), evaluation.delta)
+                Guarantee((everything,), (1.0,), evaluation.delta)
                 if evaluation.all_in.finite
                 else None
             )
-        evaluation = replace(evaluation, merge=evaluation.covered[0])
-        return statement_of(evaluation) if evaluation.certified.finite else None
+        return self.decision.guarantee() if evaluation.certified.finite else None
 
     @cached_property
-    def figure(self) -> Figure:
+    def figure(self) -> EpsilonBounds:
         """Confirmed by dp-accounting, as a certificate's is."""
-        if self.statement:
-            return self.statement.figure()
+        if self.guarantee:
+            return self.guarantee.figure()
         return self.evaluation.all_in if self.basis == "all-in" else self.evaluation.certified
 
     @property
     def risk(self) -> risks.Risk:
         if self.basis == "repeated draw":
-            return risks.of_merge(self.evaluation.portfolio, *self.evaluation.instead)
-        found = self.statement
+            return risks.of_merge(self.evaluation.portfolio, *self.evaluation.fallback_outcomes)
+        found = self.guarantee
         deltas = risk.deltas(found.costs, found.chances) if found else risk.EPSILONS * 0 + 1
         return risks.Risk(deltas, self.evaluation.portfolio.protected)
 

@@ -1,9 +1,10 @@
 """What dpmerge can answer by itself, and the caveats that the answers switch on."""
 
-from dpmerge_core.evaluation import Evaluation
+from dpmerge_core.formats.assessment import Assessment
+from dpmerge_core.merging.evaluation import Evaluation
 from dpmerge_core.portfolio import federated
 from dpmerge_core.portfolio.units import unit_key
-from dpmerge_core.report.assessment import NO, YES, Assessment
+from dpmerge_core.report.assessment import NO, YES
 
 
 def known(evaluation: Evaluation) -> dict[str, str]:
@@ -13,14 +14,14 @@ def known(evaluation: Evaluation) -> dict[str, str]:
     found = {}
     if portfolio.records_per_person:
         found["several_records"] = YES if portfolio.records_per_person > 1 else NO
-    if any(model.fields.get("public_only") for model in models):
+    if any(model.training.public_only for model in models):
         found["pretraining"] = YES
     if data and data.public:
         found["private_validation"] = NO
     if len(models) < len(portfolio.models) or portfolio.left_out:
         found["other_runs"] = YES
-    if spread := [model.fields for model in models if federated.is_federated(model.fields)]:
-        shared = any("parties" in fields for fields in spread)
+    if spread := [model.training for model in models if federated.is_federated(model.training)]:
+        shared = any(training.parties is not None for training in spread)
         found["noise_by"] = "The participants" if shared else "A trusted server"
     return found
 

@@ -12,10 +12,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
 from dpmerge_core.accounting import risk
-from dpmerge_core.evaluation import Evaluation
 from dpmerge_core.frontier import combination, selection
 from dpmerge_core.frontier.measures import Epsilon
-from dpmerge_core.release import history
+from dpmerge_core.ledger.state import LedgerState
+from dpmerge_core.merging.evaluation import Evaluation
+from dpmerge_core.release import draws
 from dpmerge_core.report import risks
 from dpmerge_core.report.risks import Risk
 
@@ -106,17 +107,17 @@ def curves(options: Mapping[str, Risk], delta: float) -> bytes:
     return _png((6.7, 3.0), 2, draw)
 
 
-def pareto(options: Mapping[str, Evaluation], target: float | None) -> bytes | None:
+def pareto(
+    options: Mapping[str, Evaluation], target: float | None, ledger: LedgerState
+) -> bytes | None:
     first = next(iter(options.values()))
     scorer, measure = first.scorer, Epsilon(first.delta)
     singles, sign = selection.singles(scorer, measure), scorer.metric.sign
     if not singles:
         return None
     picks = selection.frontier(scorer, measure)
-    spent = history.any_repeated_draw(scorer.portfolio, [point.merge for point in picks])
-    lines = {
-        f"Best random pick (RS){history.FIRST_DRAW * spent}": (picks, "default", "#C77700", "-.")
-    }
+    caveat = draws.caveat(scorer.portfolio, [point.merge for point in picks], ledger)
+    lines = {f"Best random pick (RS){caveat}": (picks, "default", "#C77700", "-.")}
     if combination.searches(scorer):
         lines["Best average (LC)"] = (
             combination.frontier(scorer, measure),

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpmerge_core.evaluation import Evaluation, best_single
-from dpmerge_core.merge import own_figure
-from dpmerge_core.messages import show_epsilon
-from dpmerge_core.models import Unscorable
-from dpmerge_core.models.breakdown import Part, breakdown
-from dpmerge_core.models.metrics import METRICS, Predictions
-from dpmerge_core.models.scoring import Scorer
-from dpmerge_core.report.assessment import Baseline
+from dpmerge_core.common.display import show_epsilon
+from dpmerge_core.formats.assessment import Baseline
+from dpmerge_core.merging.certified import own_figure
+from dpmerge_core.merging.evaluation import Evaluation, best_single
+from dpmerge_core.scoring import Unscorable
+from dpmerge_core.scoring.breakdown import Part, breakdown
+from dpmerge_core.scoring.metrics import METRICS, Predictions
+from dpmerge_core.scoring.scorer import Scorer
 
 NO_MODEL = "No model"
 

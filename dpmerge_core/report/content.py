@@ -2,10 +2,10 @@
 
 from datetime import date
 
-from dpmerge_core import merge as merging
-from dpmerge_core.ledger import books, statement
-from dpmerge_core.messages import show_epsilon, show_risk, show_share
-from dpmerge_core.release.history import is_lottery
+from dpmerge_core.common.display import show_epsilon, show_risk, show_share
+from dpmerge_core.ledger import log
+from dpmerge_core.ledger.dataset import UNNAMED
+from dpmerge_core.merging.certified import own_figure
 from dpmerge_core.report import (
     annex,
     assessment,
@@ -27,7 +27,7 @@ _BASES = {
     "certified": "It is a proven upper bound, if the training was as its metadata says.",
     "all-in": "It is the all-in bound, which covers every input model, since your policy counts "
     "the choice among them.",
-    "repeated draw": "An earlier export drew among these models, so it is the bound for the least "
+    "repeated draw": "There is another draw among these models, so it is the bound for the least "
     "private outcome, or once it is drawn for that model.",
 }
 _GROUPS_A_TABLE = 5
@@ -77,9 +77,9 @@ def _summary(case: Case, compared: comparison.Comparison) -> list[Block]:
             else f", against {metric.show(compared.no_model)} with no model"
         )
     doubts = [_brief(warning.message, 190) for warning in evaluation.warnings[:2]]
-    if is_lottery(evaluation) and not evaluation.instead:
+    if evaluation.is_lottery and not evaluation.fallback_outcomes:
         worst = max(
-            merging.own_figure(m, evaluation.delta).epsilon or 0.0
+            own_figure(m, evaluation.delta).epsilon or 0.0
             for m in evaluation.merge.chosen(evaluation.portfolio)[0]
         )
         doubts.insert(
@@ -139,7 +139,7 @@ def _assessment(case: Case) -> list[Block]:
     portfolio, given, own = case.evaluation.portfolio, case.answers, caveats.known(case.evaluation)
     found = [Block("heading", "The assessment")]
     sizes = {
-        model.fields["dataset_size"] for model in portfolio.models if "dataset_size" in model.fields
+        model.training.dataset_size for model in portfolio.models if model.training.dataset_size
     }
     facts = {
         "The processing": [
@@ -228,7 +228,7 @@ def _risk(case: Case) -> list[Block]:
             "specialists: δ at each ε.",
         ),
     ]
-    if is_lottery(evaluation):
+    if evaluation.is_lottery:
         found += [Block("subheading", "Each outcome of the draw"), table(*outcomes(case))]
     return found
 
@@ -240,7 +240,7 @@ def outcomes(case: Case) -> tuple[list[str], list[list[str]]]:
         [
             model.name,
             show_share(chance),
-            show_epsilon(merging.own_figure(model, evaluation.delta).epsilon),
+            show_epsilon(own_figure(model, evaluation.delta).epsilon),
             show_risk(risks.of_model(portfolio, model).rate(risks.FALSE_ALARMS)),
             metric.show(singles[model].value) if model in singles else "n/a",
         ]
@@ -268,7 +268,7 @@ def _options(case: Case, compared: comparison.Comparison) -> list[Block]:
             )
         )
     found += [Block("note", compared.note)] * bool(compared.note)
-    if plot := charts.pareto(case.options, case.target):
+    if plot := charts.pareto(case.options, case.target, case.decision.ledger):
         found.append(image(plot, f"{title} against ε"))
     if why := comparison.shortfall(case.options, case.target, compared):
         found += [Block("text", f"{why} The ways out are these."), bullets(context.WAYS_OUT)]
@@ -282,17 +282,14 @@ def _options(case: Case, compared: comparison.Comparison) -> list[Block]:
 
 
 def _dataset(case: Case) -> list[Block]:
-    name = case.dataset or case.evaluation.portfolio.dataset or books.UNNAMED
-    known = books.current().find(name)
-    lines = (
-        statement.standing(known) if known else ["The ledger has no budget and no release for it."]
-    )
+    name = case.decision.request.dataset or case.evaluation.portfolio.dataset or UNNAMED
+    known = case.decision.ledger.find(name)
+    lines = log.standing(known) if known else ["The ledger has no budget and no release for it."]
     return [
         Block("heading", "The dataset's total"),
         Block(
             "text",
-            f"From this installation's ledger, for {name}. The proposed merge is in it only once "
-            "it is exported.",
+            f"From the ledger, for {name}. The proposed merge is in it only once it is exported.",
         ),
         bullets(lines),
     ]

@@ -2,8 +2,8 @@
 
 from dpmerge_core.audit import hidden_state
 from dpmerge_core.audit.hidden_state import Audit
-from dpmerge_core.evaluation import Evaluation
-from dpmerge_core.messages import show_epsilon
+from dpmerge_core.common.display import show_epsilon
+from dpmerge_core.merging.evaluation import Evaluation
 from dpmerge_core.report.blocks import Block, table
 
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpmerge_core import merge as merging
 from dpmerge_core.accounting import risk
 from dpmerge_core.accounting.profiles import Floats
-from dpmerge_core.merge import Merge
-from dpmerge_core.messages import show_risk, show_share
+from dpmerge_core.common.display import show_risk, show_share
+from dpmerge_core.merging.certified import attack_profile
+from dpmerge_core.merging.merge import Merge, merge_of
+from dpmerge_core.portfolio.model import Model, Portfolio
 from dpmerge_core.portfolio.units import unit_key
-from dpmerge_core.portfolio.values import Model, Portfolio
 
 CROWD = 1000
 FALSE_ALARMS = 0.01
@@ -65,13 +65,11 @@ class Risk:
 
 def of_merge(portfolio: Portfolio, *merges: Merge) -> Risk:
     """Given several, a bound for each: the one with the largest ε need not be the riskiest."""
-    each = (merging.certified_outcomes(portfolio, merge) for merge in merges)
-    deltas = [risk.deltas(*outcomes) if outcomes else risk.EPSILONS * 0 + 1 for outcomes in each]
-    return Risk(np.max(deltas, axis=0), portfolio.protected)
+    return Risk(np.max([attack_profile(portfolio, m) for m in merges], axis=0), portfolio.protected)
 
 
 def of_model(portfolio: Portfolio, model: Model) -> Risk:
-    return of_merge(portfolio, merging.merge_of(portfolio, "lc", {model: 1.0}))
+    return of_merge(portfolio, merge_of(portfolio, "lc", {model: 1.0}))
 
 
 def attack_rows(risks: list[Risk], baselines: dict[str, float]) -> list[list[str]]:

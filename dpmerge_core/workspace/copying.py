@@ -5,13 +5,15 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from dpmerge_core import storage
-from dpmerge_core.portfolio import build, certified, companions, sources
-from dpmerge_core.portfolio.sources import folded
-from dpmerge_core.portfolio.validation import load_validation
-from dpmerge_core.portfolio.validation_table import NoLabelColumn
+from dpmerge_core.common import storage
+from dpmerge_core.formats.workspace import Scoring
+from dpmerge_core.reading import certificates, folders, model_files
+from dpmerge_core.reading.checkpoints import companions
+from dpmerge_core.reading.folders import folded
+from dpmerge_core.reading.validation.examples import load_validation
+from dpmerge_core.reading.validation.table import NoLabelColumn
 from dpmerge_core.workspace import packing
-from dpmerge_core.workspace.store import OWN, Scoring, Workspace
+from dpmerge_core.workspace.store import OWN, Workspace
 
 
 def set_validation(workspace: Workspace, path: Path) -> None:
@@ -49,31 +51,31 @@ def import_portfolio(workspace: Workspace, path: Path) -> None:
     if path.suffix.lower() == packing.SUFFIX:
         packing.unpack(workspace, path)
         return
-    base, rows, workspace.state.notices = sources.discover(path)
+    base, rows, workspace.state.notices = folders.discover(path)
     workspace.files.mkdir(parents=True, exist_ok=True)
     copied = []
-    for row, name in zip(rows, build.names_of(rows), strict=True):
-        if file := "file" in row.cells and sources.locate(base, row.cells["file"], path):
-            known = file.suffix.lower() in sources.CHECKPOINTS
+    for row, name in zip(rows, model_files.names_of(rows), strict=True):
+        if file := "file" in row.cells and folders.locate(base, row.cells["file"], path):
+            known = file.suffix.lower() in folders.CHECKPOINTS
             target = free_name(workspace.files / (file.name if known else f"{file.name}.pt"))
             shutil.copyfile(file, target)
             copy_companions(file, target)
-            for beside in filter(certified.is_certificate, file.parent.glob("*.json")):
+            for beside in filter(certificates.is_certificate, file.parent.glob("*.json")):
                 shutil.copyfile(
                     beside, free_name(workspace.files / "certificate.json", same_as=beside)
                 )
             row = replace(row, cells={"name": name, **row.cells, "file": target.name})
         for key in ("parent", "certificate"):
-            places = build.certificate_places(row.cells[key]) if key in row.cells else []
-            found = (sources.locate(base, place, path) for place in places)
-            if file := next((f for f in found if f and certified.is_certificate(f)), None):
+            places = model_files.certificate_places(row.cells[key]) if key in row.cells else []
+            found = (folders.locate(base, place, path) for place in places)
+            if file := next((f for f in found if f and certificates.is_certificate(f)), None):
                 target = free_name(workspace.files / "certificate.json", same_as=file)
                 shutil.copyfile(file, target)
                 row = replace(row, cells={**row.cells, key: target.name})
         copied.append(row)
     workspace.state.source = OWN
     workspace.set_rows(copied)
-    if validation := sources.validation_in(base):
+    if validation := folders.validation_in(base):
         set_validation(workspace, validation)
 
 

@@ -8,12 +8,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
-from dpmerge_core import progress
-from dpmerge_core.messages import InputError, listing, quoted
-from dpmerge_core.portfolio import archive, certified, companions, limits, sources, tables
-from dpmerge_core.portfolio.columns import Row
-from dpmerge_core.portfolio.sources import folded
-from dpmerge_core.portfolio.validation import TABLES, load_validation
+from dpmerge_core.common import limits, progress
+from dpmerge_core.common.display import listing, quoted
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.formats.rows import Row
+from dpmerge_core.reading import archive, certificates, folders
+from dpmerge_core.reading.checkpoints import companions
+from dpmerge_core.reading.folders import folded
+from dpmerge_core.reading.tables import runs_table
+from dpmerge_core.reading.validation.examples import TABLES, load_validation
 from dpmerge_core.workspace import packing
 from dpmerge_core.workspace.copying import copy_companions, free_name, set_validation
 from dpmerge_core.workspace.rows import merged
@@ -52,7 +55,7 @@ def add_files(workspace: Workspace, uploads: Iterable[Upload]) -> Report:
             for path in loose:
                 if path.suffix.lower() == packing.SUFFIX:
                     raise InputError(f"{path.name} is a saved workspace. Open it under Workspace.")
-                if path.suffix.lower() == ".zip" and not sources.is_validation(path):
+                if path.suffix.lower() == ".zip" and not folders.is_validation(path):
                     archive.unpack(path, free_name(stage / path.stem))
                     path.unlink()
             return _Intake(workspace, stage, loose).run()
@@ -64,15 +67,15 @@ def add_files(workspace: Workspace, uploads: Iterable[Upload]) -> Report:
 class _Intake:
     def __init__(self, workspace: Workspace, stage: Path, loose: Sequence[Path]) -> None:
         self.workspace, self.stage, self.loose = workspace, stage, loose
-        self.contents = sources.survey(stage)
+        self.contents = folders.survey(stage)
         self.report = Report()
         self.certificates: list[Path] = []
         self.stored: dict[str, str] = {}  # a staged path, folded, to the name it is stored under
 
     def run(self) -> Report:
         contents, state = self.contents, self.workspace.state
-        table = sources.choose_table(contents.tables, "The upload")
-        incoming, notices = tables.read_runs_table(table) if table else ([], state.notices)
+        table = folders.choose_table(contents.tables, "The upload")
+        incoming, notices = runs_table.read_runs_table(table) if table else ([], state.notices)
         sidecars = self._sort_others()
         notices = list(dict.fromkeys([*notices, *companions.unused_settings(contents.others)]))
         if len(contents.checkpoints) > limits.MODELS:
@@ -126,20 +129,20 @@ class _Intake:
         for path in self.contents.others:
             suffix = path.suffix.lower()
             paired = folded(str(path.with_suffix(""))) in {folded(str(stem)) for stem in stems}
-            if certified.is_certificate(path):
-                certified.read_export(path)
+            if certificates.is_certificate(path):
+                certificates.read_export(path)
                 self.certificates.append(path)
             elif path in configs:
-                tables.read_json(path)
+                runs_table.read_json(path)
             elif suffix == ".json" and (paired or path in self.loose):
-                tables.read_sidecar(path)
+                runs_table.read_sidecar(path)
                 sidecars.append(path)
             elif path in self.loose and suffix in (*TABLES, ".xls", ".ods"):
                 self._take_as_validation(path)
             elif path in self.loose:
                 self.report.errors.append(
                     f"{path.name}: this is not a checkpoint "
-                    f"({', '.join(sources.CHECKPOINTS)}), a runs "
+                    f"({', '.join(folders.CHECKPOINTS)}), a runs "
                     "table or a sidecar, so it was not added. If it is a checkpoint, end "
                     "its name in .pt."
                 )
@@ -148,7 +151,7 @@ class _Intake:
         unused += [
             path
             for path in self.contents.tables
-            if path != sources.choose_table(self.contents.tables, "")
+            if path != folders.choose_table(self.contents.tables, "")
         ]
         if unused:
             self.report.notes.append(f"Not used: {listing(path.name for path in unused)}.")
@@ -171,7 +174,7 @@ class _Intake:
         named = [row.cells.get("file") or row.cells.get("name", "") for row in incoming]
         named += [path.stem for path in sidecars]
         for name in named:
-            files = [name, *(name + suffix for suffix in sources.CHECKPOINTS)]
+            files = [name, *(name + suffix for suffix in folders.CHECKPOINTS)]
             same = next(filter(None, map(self.workspace.namesakes, files)), [])
             told_apart = {folded(file) for file in same} <= set(map(folded, named))
             if same and not told_apart and PurePosixPath(folded(name)).stem not in fresh:
@@ -193,7 +196,7 @@ class _Intake:
                 (self.workspace.files / name).unlink()
 
     def _store_checkpoint(self, path: Path, sidecars: list[Path]) -> None:
-        from dpmerge_core.portfolio.checkpoint import read_checkpoint
+        from dpmerge_core.reading.checkpoints.checkpoint import read_checkpoint
 
         sidecar = companions.sidecar_of(path)
         sidecars[:] = [other for other in sidecars if other != sidecar]

@@ -6,10 +6,12 @@ import zipfile
 from dataclasses import replace
 from pathlib import Path
 
-from dpmerge_core import progress
-from dpmerge_core.messages import InputError
-from dpmerge_core.portfolio import archive, companions
-from dpmerge_core.portfolio.sources import folded
+from dpmerge_core.common import progress
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.formats.workspace import state_to_json
+from dpmerge_core.reading import archive
+from dpmerge_core.reading.checkpoints import companions
+from dpmerge_core.reading.folders import folded
 from dpmerge_core.workspace import store
 from dpmerge_core.workspace.store import Workspace
 
@@ -30,7 +32,7 @@ def pack(workspace: Workspace, out: Path) -> None:
     if state.validation_file:
         files.append(workspace.validation_folder / state.validation_file)
     with zipfile.ZipFile(out, "w", strict_timestamps=False) as zipped:
-        zipped.writestr(store.STATE_FILE, store.state_to_json(state))
+        zipped.writestr(store.STATE_FILE, state_to_json(state))
         for file in progress.track(list(dict.fromkeys(files)), "Saving the workspace…"):
             zipped.write(file, file.relative_to(workspace.folder))
 

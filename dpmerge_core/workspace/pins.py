@@ -3,11 +3,11 @@
 from contextlib import suppress
 from itertools import count
 
-from dpmerge_core.merge import Merge
-from dpmerge_core.messages import InputError
-from dpmerge_core.models import compatibility
-from dpmerge_core.portfolio.values import Portfolio
-from dpmerge_core.workspace.store import Pin, Settings
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.formats.workspace import Pin, Settings
+from dpmerge_core.merging.merge import Merge
+from dpmerge_core.portfolio.model import Portfolio
+from dpmerge_core.scoring import compatibility
 
 MOST = 6
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
-from dpmerge_core.portfolio import sources
-from dpmerge_core.portfolio.columns import Row
-from dpmerge_core.portfolio.sources import folded
+from dpmerge_core.formats.rows import Row
+from dpmerge_core.reading import folders
+from dpmerge_core.reading.folders import folded
 
 
 def _linked(rows: Sequence[Row], files: Sequence[str]) -> list[Row]:
@@ -24,7 +24,7 @@ def _linked(rows: Sequence[Row], files: Sequence[str]) -> list[Row]:
             if len(matches) == 1 and sum(leaf(cell) == leaf(name) for cell in cells) == 1:
                 row = replace(row, cells={**row.cells, "file": matches[0]})
         linked.append(row)
-    return sources.attach_by_name(linked, files)
+    return folders.attach_by_name(linked, files)
 
 
 def merged(

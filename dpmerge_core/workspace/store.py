@@ -5,28 +5,28 @@ import re
 import secrets
 import shutil
 import time
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
 
 import pydantic
-from pydantic import Field
 
-from dpmerge_core import demo, storage
 from dpmerge_core.audit.hidden_state import Audit
-from dpmerge_core.messages import InputError, Notice
-from dpmerge_core.portfolio import archive, build, certified, limits, sources, tables
+from dpmerge_core.common import limits, storage
+from dpmerge_core.common.errors import InputError, Notice
+from dpmerge_core.demos import recipes
+from dpmerge_core.formats.rows import Row
+from dpmerge_core.formats.stored import first_fault
+from dpmerge_core.formats.workspace import FORMAT, FORMAT_VERSION, Scoring, State, state_to_json
+from dpmerge_core.ledger.store import Ledger, installation
+from dpmerge_core.portfolio import build
 from dpmerge_core.portfolio.build import Draft
-from dpmerge_core.portfolio.columns import COLUMNS, Row
-from dpmerge_core.portfolio.validation import METRIC_KEYS
-from dpmerge_core.report.assessment import Assessment
+from dpmerge_core.reading import archive, certificates, folders, model_files
+from dpmerge_core.reading.tables import runs_table
+from dpmerge_core.reading.tables.columns import COLUMNS
+from dpmerge_core.reading.validation.examples import METRIC_KEYS
 
-FORMAT = "dpmerge-workspace"
-FORMAT_VERSION = 1
 STATE_FILE = "workspace.json"
 OWN = "own"
-
-Share = Annotated[float, Field(ge=0, le=1)]
 
 
 def new_token() -> str:
@@ -37,73 +37,7 @@ def is_token(text: object) -> bool:
     return isinstance(text, str) and bool(re.fullmatch(r"[0-9a-f]{32}", text))
 
 
-@dataclass
-class Pin:
-    name: str
-    method: Literal["lc", "rs"]
-    weights: dict[str, Share]
-
-
-@dataclass
-class Settings:
-    """Where the Merge page's controls stand. `weights` holds the ticked models."""
-
-    target: Annotated[float, Field(ge=0, le=1e9)]
-    method: Literal["lc", "rs"] = "lc"
-    weights: dict[str, Share] = field(default_factory=dict)
-    delta: Annotated[float, Field(ge=1e-30, le=0.5)] = 1e-5
-    basis: Literal["certified", "stepwise"] = "certified"
-    locked: list[str] = field(default_factory=list)
-    pins: Annotated[list[Pin], Field(max_length=64)] = field(default_factory=list)
-
-
-@dataclass
-class Scoring:
-    """How one portfolio is judged."""
-
-    metric: str | None = None
-    group: str | None = None
-
-
-@dataclass
-class State:
-    source: str = "repeated"  # a demo's name, or OWN
-    rows: list[Row] = field(default_factory=list)
-    previous_rows: list[Row] | None = None
-    notices: list[Notice] = field(default_factory=list)
-    validation_file: str | None = None
-    validation_label: str | None = None
-    validation_public: bool = False
-    # These are by source.
-    settings: dict[str, Settings] = field(default_factory=dict)
-    scorings: dict[str, Scoring] = field(default_factory=dict)
-    assessments: dict[str, Assessment] = field(default_factory=dict)
-    audits: dict[str, Audit] = field(default_factory=dict)
-    presenting: bool = False
-    dataset: str | None = None  # in the ledger, where the user chose another than the table's
-
-    @property
-    def scoring(self) -> Scoring:
-        group = demo.DEMOS[self.source].group if self.source in demo.DEMOS else None
-        return self.scorings.setdefault(self.source, Scoring(group=group))
-
-    @property
-    def assessment(self) -> Assessment:
-        return self.assessments.setdefault(self.source, Assessment())
-
-    @property
-    def ledger_name(self) -> str | None:
-        """A demo always keeps its own."""
-        return self.dataset if self.source == OWN else None
-
-
 _STATE = pydantic.TypeAdapter(State)
-
-
-def state_to_json(state: State) -> str:
-    return json.dumps(
-        {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(state)}, indent=1
-    )
 
 
 def read_state(path: Path, label: str) -> State:
@@ -116,8 +50,7 @@ def read_state(path: Path, label: str) -> State:
         state = _STATE.validate_python(document)
         _check(state)
     except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        fault = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+        fault = first_fault(error)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         fault = f"{error} is missing" if isinstance(error, KeyError) else str(error)
     else:
@@ -131,7 +64,7 @@ def _check(state: State) -> None:
     rows = [*state.rows, *(state.previous_rows or ())]
     if unknown := {key for row in rows for key in row.cells} - COLUMNS.keys():
         raise ValueError(f"there is no column {min(unknown)}")
-    if state.source not in (OWN, *demo.DEMOS):
+    if state.source not in (OWN, *recipes.DEMOS):
         raise ValueError("source is unknown")
     if any(one.metric not in (None, *METRIC_KEYS) for one in state.scorings.values()):
         raise ValueError("metric is unknown")
@@ -151,6 +84,35 @@ class Workspace:
         exists = self.state_file.exists()
         self.state = read_state(self.state_file, str(self.state_file)) if exists else State()
 
+    @property
+    def scoring(self) -> Scoring:
+        demo = recipes.DEMOS.get(self.state.source)
+        return self.state.scorings.setdefault(
+            self.state.source, Scoring(group=demo.group if demo else None)
+        )
+
+    @property
+    def audit(self) -> Audit | None:
+        stored = self.state.audits.get(self.state.source)
+        return Audit(**vars(stored)) if stored else None
+
+    @property
+    def ledger(self) -> Ledger:
+        """A demo spends in a ledger of the workspace's own, so that it affects nobody else."""
+        return installation() if self.state.source == OWN else self.demo_ledger
+
+    @property
+    def demo_ledger(self) -> Ledger:
+        return Ledger(self.folder / "demo-ledger.sqlite")
+
+    def reset_demo_ledger(self) -> None:
+        self.demo_ledger.path.unlink(missing_ok=True)
+
+    @property
+    def ledger_name(self) -> str | None:
+        """The dataset that the user chose in place of the table's. A demo always keeps its own."""
+        return self.state.dataset if self.state.source == OWN else None
+
     def save(self) -> None:
         self.files.mkdir(parents=True, exist_ok=True)
         storage.write_atomically(self.state_file, state_to_json(self.state))
@@ -168,7 +130,7 @@ class Workspace:
         self.state.previous_rows, self.state.rows = self.state.rows, rows
         self.save()
         # The table that an export's recorded command reads.
-        tables.write_runs_table(self.files / "runs.csv", [row.cells for row in rows])
+        runs_table.write_runs_table(self.files / "runs.csv", [row.cells for row in rows])
 
     def undo(self) -> None:
         if self.state.previous_rows is not None:
@@ -176,36 +138,38 @@ class Workspace:
 
     def checkpoints(self) -> list[str]:
         """The stored checkpoints, as `file` cells name them."""
-        found = (p for p in self.files.rglob("*") if p.suffix.lower() in sources.CHECKPOINTS)
+        found = (p for p in self.files.rglob("*") if p.suffix.lower() in folders.CHECKPOINTS)
         return sorted(path.relative_to(self.files).as_posix() for path in found if path.is_file())
 
     def certificates(self) -> list[str]:
-        found = filter(certified.is_certificate, self.files.rglob("*.json"))
+        found = filter(certificates.is_certificate, self.files.rglob("*.json"))
         return sorted(path.relative_to(self.files).as_posix() for path in found)
 
     def namesakes(self, file: str) -> list[str]:
         """The models' files that were uploaded under this name: 'a.pt', 'a (2).pt', …"""
 
         def first_name(name: str) -> str:
-            return re.sub(r" \(\d+\)(?=\.\w+$)", "", sources.folded(name).rpartition("/")[2])
+            return re.sub(r" \(\d+\)(?=\.\w+$)", "", folders.folded(name).rpartition("/")[2])
 
         files = [row.cells["file"] for row in self.state.rows if "file" in row.cells]
         same = [
-            name for name in files if first_name(name) == sources.folded(file).rpartition("/")[2]
+            name for name in files if first_name(name) == folders.folded(file).rpartition("/")[2]
         ]
         return same if len({name.rpartition("/")[2] for name in same}) > 1 else []
 
     def draft(self) -> Draft:
         # Cells are looked up in this list, so they can name no file outside the workspace.
         known = {
-            sources.folded(name): self.files / name
+            folders.folded(name): self.files / name
             for name in (*self.checkpoints(), *self.certificates())
         }
         rows = self.state.rows
-        draft = build.build(rows, lambda name: known.get(sources.folded(name)), self.state.notices)
+        read = model_files.read_models(rows, lambda name: known.get(folders.folded(name)))
+        draft = build.build(read, self.state.notices)
         notices = list(draft.portfolio.notices)
         files = {
-            n: row.cells.get("file", "") for n, row in zip(build.names_of(rows), rows, strict=True)
+            n: row.cells.get("file", "")
+            for n, row in zip(model_files.names_of(rows), rows, strict=True)
         }
         waiting = {files[name] for name in draft.problems}
         for name, file in files.items():

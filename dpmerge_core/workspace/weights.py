@@ -2,14 +2,16 @@
 
 import math
 
-from dpmerge_core import demo
-from dpmerge_core import merge as merging
-from dpmerge_core.merge import Merge
-from dpmerge_core.messages import InputError, quoted, round_up
-from dpmerge_core.models import compatibility
-from dpmerge_core.portfolio import text
-from dpmerge_core.portfolio.values import Portfolio
-from dpmerge_core.workspace.store import Settings, Workspace
+from dpmerge_core.common.display import quoted, round_up
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.demos import recipes
+from dpmerge_core.formats.workspace import Settings
+from dpmerge_core.merging.certified import joint_figure, own_figure
+from dpmerge_core.merging.merge import Merge
+from dpmerge_core.portfolio.model import Portfolio
+from dpmerge_core.reading import text
+from dpmerge_core.scoring import compatibility
+from dpmerge_core.workspace.store import Workspace
 
 Weights = dict[str, float]
 
@@ -101,16 +103,16 @@ def settings_for(space: Workspace, portfolio: Portfolio) -> Settings:
 
 def _first_target(source: str, portfolio: Portfolio) -> float:
     """Until the user types their own: a round figure that the middle model meets."""
-    if source in demo.DEMOS:
-        return demo.DEMOS[source].target
-    own = [merging.own_figure(model, Settings.delta) for model in portfolio.models]
+    if source in recipes.DEMOS:
+        return recipes.DEMOS[source].target
+    own = [own_figure(model, Settings.delta) for model in portfolio.models]
     found = sorted(figure.epsilon for figure in own if figure.finite and figure.epsilon)
     return round_up(found[len(found) // 2], 1) if found else 1.0
 
 
 def _first_weights(portfolio: Portfolio, settings: Settings) -> Weights:
     """Equal weights on as many of the most private models as fit, or the least noisy alone."""
-    own = {model: merging.own_figure(model, settings.delta) for model in portfolio.models}
+    own = {model: own_figure(model, settings.delta) for model in portfolio.models}
     order = sorted(own, key=lambda model: (not own[model].finite, own[model].epsilon or 0.0))
     chosen = order[:1]
     for model in order[1:8]:
@@ -118,7 +120,7 @@ def _first_weights(portfolio: Portfolio, settings: Settings) -> Weights:
             compatibility.check_averageable([*chosen, model])
         except InputError:
             continue
-        if merging.joint_figure([*chosen, model], settings.delta).within(settings.target):
+        if joint_figure([*chosen, model], settings.delta).within(settings.target):
             chosen.append(model)
     if len(chosen) == 1:
         within = [model for model in order if own[model].within(settings.target)]

@@ -1,13 +1,14 @@
 """What the browser asks during a drag. A route sees no session, so a token stands for one."""
 
 import secrets
+import threading
 import time
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import pydantic
+from cachetools import LRUCache
 from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
@@ -15,14 +16,15 @@ from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from dpmerge_core.messages import InputError
-from dpmerge_core.models.scoring import Scorer
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.formats.workspace import Settings, Share
+from dpmerge_core.ledger.store import Ledger
+from dpmerge_core.scoring.scorer import Scorer
 from dpmerge_core.workspace import weights
-from dpmerge_core.workspace.store import Settings, Share, Workspace
-from dpmerge_ui import readings
+from dpmerge_core.workspace.store import Workspace
+from dpmerge_ui.live import readout
 from dpmerge_ui.live.component import PLOTLY, ROOT, STATIC, static_url
 
-_MOST_SESSIONS = 32
 _MOST_BYTES = 2**14
 
 
@@ -32,6 +34,7 @@ class Session:
     source: str
     scorer: Scorer
     settings: Settings
+    ledger: Ledger
 
 
 class Move(pydantic.BaseModel):
@@ -48,22 +51,23 @@ class Move(pydantic.BaseModel):
     commit: bool = False
 
 
-_sessions: OrderedDict[str, Session] = OrderedDict()
+_sessions: LRUCache[str, Session] = LRUCache(32)
+_lock = threading.Lock()
 
 
 def register(token: str | None, session: Session) -> str:
     """A session keeps its token until its models change."""
-    known = _sessions.pop(token or "", None)
-    same = known and known.scorer.portfolio is session.scorer.portfolio
-    token = token if token and same else secrets.token_hex(16)
-    _sessions[token] = session
-    while len(_sessions) > _MOST_SESSIONS:
-        _sessions.popitem(last=False)
+    with _lock:
+        known = _sessions.pop(token or "", None)
+        same = known and known.scorer.portfolio is session.scorer.portfolio
+        token = token if token and same else secrets.token_hex(16)
+        _sessions[token] = session
     return token
 
 
 def forget() -> None:
-    _sessions.clear()
+    with _lock:
+        _sessions.clear()
 
 
 def _settings_after(move: Move, session: Session) -> Settings:
@@ -93,13 +97,15 @@ def _move(move: Move, session: Session) -> dict[str, Any]:
         space.save()
     return {
         "stamp": time.time(),
-        "sliders": readings.sliders(session.scorer.portfolio, settings),
-        "reading": readings.reading(session.scorer, settings),
+        "sliders": readout.sliders(session.scorer.portfolio, settings),
+        "reading": readout.reading(session.scorer, settings, session.ledger.read()),
     }
 
 
 def _estimate(move: Move, session: Session) -> dict[str, Any]:
-    return readings.reading(session.scorer, _settings_after(move, session), effort="estimate")
+    return readout.reading(
+        session.scorer, _settings_after(move, session), session.ledger.read(), effort="estimate"
+    )
 
 
 def _endpoint(
@@ -112,7 +118,9 @@ def _endpoint(
                 return _reply({"error": "The request is too long."}, 413)
         try:
             move = Move.model_validate_json(body)
-            if (session := _sessions.get(move.token)) is None:
+            with _lock:
+                session = _sessions.get(move.token)
+            if session is None:
                 return _reply({"error": "These sliders have expired. Please try again."}, 404)
             return _reply(await run_in_threadpool(answer, move, session), 200)
         except InputError as error:

@@ -1,0 +1,1 @@
+"""What every layer needs: errors, rounding for display, limits, progress and the state folder."""

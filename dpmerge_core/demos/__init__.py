@@ -1,0 +1,1 @@
+"""Examples on public data, for the first screen and the Learn page."""

@@ -1,0 +1,19 @@
+"""The recorder's metadata: the runs table's columns, as text in a safetensors header."""
+
+import re
+import secrets
+
+VERSION = 1
+_PREFIX = "recorded-"
+
+
+def header(cells: dict[str, str]) -> dict[str, str]:
+    return {"format": "pt", "dpmerge_version": str(VERSION), **cells}
+
+
+def new_run_id() -> str:
+    return _PREFIX + secrets.token_hex(8)
+
+
+def is_run_id(run_id: str | None) -> bool:
+    return bool(re.fullmatch(_PREFIX + "[0-9a-f]{16}", run_id or ""))

@@ -1,0 +1,91 @@
+"""workspace.json: one user's table, settings and answers."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from dpmerge_core.common.errors import Notice
+from dpmerge_core.formats.assessment import Assessment
+from dpmerge_core.formats.rows import Row
+
+FORMAT = "dpmerge-workspace"
+FORMAT_VERSION = 1
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+@dataclass
+class Pin:
+    name: str
+    method: Literal["lc", "rs"]
+    weights: dict[str, Share]
+
+
+@dataclass
+class Settings:
+    """Where the Merge page's controls stand. `weights` holds the ticked models."""
+
+    target: Annotated[float, Field(ge=0, le=1e9)]
+    method: Literal["lc", "rs"] = "lc"
+    weights: dict[str, Share] = field(default_factory=dict)
+    delta: Annotated[float, Field(ge=1e-30, le=0.5)] = 1e-5
+    basis: Literal["certified", "stepwise"] = "certified"
+    locked: list[str] = field(default_factory=list)
+    pins: Annotated[list[Pin], Field(max_length=64)] = field(default_factory=list)
+
+
+@dataclass
+class Scoring:
+    """How one portfolio is judged."""
+
+    metric: str | None = None
+    group: str | None = None
+
+
+@dataclass(frozen=True)
+class StoredAudit:
+    about: str  # changes with whatever the result depends on
+    adversary: str
+    every: int
+    noise_scale: float
+    runs: int
+    seed: int
+    epsilon: float
+    gaussian_epsilon: float  # holds only if the trade-off curve is a Gaussian one
+    hits: int
+    false_alarms: int
+    # The scores' histograms, and the measured trade-off curve.
+    edges: list[float]
+    absent: list[float]
+    present: list[float]
+    curve_alarms: list[float]
+    curve_hits: list[float]
+
+
+@dataclass
+class State:
+    source: str = "repeated"  # a demo's name, or OWN
+    rows: list[Row] = field(default_factory=list)
+    previous_rows: list[Row] | None = None
+    notices: list[Notice] = field(default_factory=list)
+    validation_file: str | None = None
+    validation_label: str | None = None
+    validation_public: bool = False
+    # These are by source.
+    settings: dict[str, Settings] = field(default_factory=dict)
+    scorings: dict[str, Scoring] = field(default_factory=dict)
+    assessments: dict[str, Assessment] = field(default_factory=dict)
+    audits: dict[str, StoredAudit] = field(default_factory=dict)
+    presenting: bool = False
+    dataset: str | None = None  # in the ledger, where the user chose another than the table's
+
+    @property
+    def assessment(self) -> Assessment:
+        return self.assessments.setdefault(self.source, Assessment())
+
+
+def state_to_json(state: State) -> str:
+    return json.dumps(
+        {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(state)}, indent=1
+    )

@@ -1,0 +1,185 @@
+"""A dataset's standing and its log, in words, as JSON and as CSV."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+from dpmerge_core.accounting.figures import DEFAULT_DELTA, json_epsilon
+from dpmerge_core.common import spreadsheet
+from dpmerge_core.common.display import listing, show_epsilon, show_spent
+from dpmerge_core.formats.ledger import (
+    LOG_VERSION,
+    Body,
+    BudgetEntry,
+    CorrectionEntry,
+    ExportEntry,
+    OutsideEntry,
+    PartsEntry,
+    TrainingEntry,
+)
+from dpmerge_core.ledger.budget import Account
+from dpmerge_core.ledger.charges import ALL_PARTS
+from dpmerge_core.ledger.dataset import Dataset
+from dpmerge_core.portfolio.describing import describe_run
+
+COLUMNS = ("entry", "time", "kind", "what", "cap used", "hash")
+_METHODS = {"lc": "An average", "rs": "A random pick", "single": "One model"}
+
+
+def state_of(account: Account) -> str:
+    return "over budget" if account.over else "closed" if account.closed else "within budget"
+
+
+def standing(dataset: Dataset) -> list[str]:
+    budget, count = dataset.budget, len(dataset.charges)
+    delta = budget.delta if budget else DEFAULT_DELTA
+    lines = [f"{count:,} release{'s are' if count != 1 else ' is'} recorded."]
+    if budget is None:
+        lines.append(
+            "No budget is registered, so nothing is refused, and there is no guarantee for "
+            "the total."
+        )
+    else:
+        lines.append(f"The budget is ε {budget.epsilon:g} at δ = {delta:g}, for one {budget.unit}.")
+    earlier = bool(budget and (budget.earlier_epsilon or budget.earlier_delta))
+    if budget and earlier:
+        lines.append(
+            f"Earlier releases take ε {budget.earlier_epsilon:g} and δ "
+            f"{budget.earlier_delta:g} of it."
+        )
+    if len(counts := dataset.records_per_person) > 1:
+        lines.append(
+            f"Releases were charged for {listing(sorted(counts))} records a person. If the largest "
+            "number holds for all, "
+            "the spending below is too small, and the budget is not guaranteed."
+        )
+    if max(counts, default=1) > 1 and (taken := _taken_for_a_person(dataset)):
+        lines.append(
+            f"Other releases had up to {max(counts):,} records a person, but the figure of entry "
+            f"{listing(taken)} is taken to be for a person already. If it is for a record, the "
+            "spending is too small."
+        )
+    for part, account in dataset.accounts.items():
+        about = f"Part {part}: " if part else ""
+        if account.over:
+            why = " A release that is known only by an (ε, δ) cannot be charged." * (
+                account.spent == float("inf")
+            )
+            lines.append(f"{about}It is over budget, so the budget is no longer guaranteed.{why}")
+        elif account.closed:
+            lines.append(
+                f"{about}The budget holds. Its first release used all of it, so no new steps fit."
+            )
+        else:
+            lines.append(
+                f"{about}The budget holds, with {show_spent(account.share())} of its cap used."
+            )
+    changes = [entry.number for entry in dataset.entries if entry.body.kind == "budget"][1:]
+    if changes and min(dataset.charges, default=changes[-1]) < changes[-1]:
+        lines.append(
+            f"The budget was changed in entry {changes[-1]}, after spending began. If that was a "
+            "response to the results, it is no strict guarantee."
+        )
+    if count:
+        total = max(
+            dataset.planned_total(delta, part).epsilon or 0.0
+            for part in dataset.accounts or [ALL_PARTS]
+        )
+        if dataset.planned_total(delta).epsilon is not None:
+            lines.append(
+                "Had they been planned in advance, all these releases together would have ε "
+                f"{show_epsilon(total)} "
+                f"at δ = {delta:g}{', on top of the earlier ones' * earlier}. That is for "
+                "information, and is no guarantee."
+            )
+    if len(dataset.units) > 1:
+        lines.append(
+            f"They protect different units ({listing(sorted(dataset.units))}), so a total "
+            "means little."
+        )
+    if idle := dataset.unreleased():
+        lines.append(
+            "Trained but never released, and so not charged: "
+            f"{listing(map(describe_run, idle), 4)}."
+        )
+    return lines
+
+
+def _taken_for_a_person(dataset: Dataset) -> list[int]:
+    outside = (number for number, body in dataset.releases if isinstance(body, OutsideEntry))
+    return [number for number in outside if number not in dataset.groups]
+
+
+def _what(body: Body) -> str:
+    match body:
+        case BudgetEntry(budget=budget, reason=reason):
+            words = f"ε {budget.epsilon:g} at δ = {budget.delta:g} for one {budget.unit}"
+            return f"{words}, order {budget.order:g}" + f". Reason: {reason}" * bool(reason)
+        case ExportEntry():
+            figure = f"certified ε {show_epsilon(body.certified)} at δ = {body.delta:g}"
+            free = "" if any(body.charge.outcomes) else ", with no new steps"
+            override = f". Over budget: {body.override}" if body.override else ""
+            return f"{_METHODS[body.method]}, {figure}{free}{override}"
+        case OutsideEntry():
+            return f"{body.note} ({describe_run(body.revealed[0].run())})"
+        case TrainingEntry():
+            return describe_run(body.run.run())
+        case PartsEntry():
+            return f"New: {listing(body.parts, 100)}"
+        case CorrectionEntry():
+            doing = "Withdraws" if body.void else "A note on"
+            return f"{doing} entry {body.corrects}. Reason: {body.reason}"
+
+
+def rows(dataset: Dataset) -> list[tuple[int, str, str, str, str, str]]:
+    """Under COLUMNS."""
+    return [
+        (
+            entry.number,
+            entry.body.time,
+            entry.body.kind + " (withdrawn)" * (entry.number in dataset.voided),
+            _what(entry.body),
+            show_spent(dataset.shares[entry.number]) if entry.number in dataset.shares else "",
+            entry.hash,
+        )
+        for entry in dataset.entries
+    ]
+
+
+def as_csv(datasets: list[Dataset]) -> bytes:
+    found = [(dataset.name, *row) for dataset in datasets for row in rows(dataset)]
+    return spreadsheet.to_csv([("dataset", *COLUMNS), *sorted(found, key=lambda row: row[1])])
+
+
+def as_json(datasets: list[Dataset]) -> dict[str, Any]:
+    return {
+        "format": "dpmerge-ledger",
+        "format_version": LOG_VERSION,
+        "datasets": list(map(_dataset_json, datasets)),
+    }
+
+
+def _dataset_json(dataset: Dataset) -> dict[str, Any]:
+    delta = dataset.budget.delta if dataset.budget else DEFAULT_DELTA
+    return {
+        "name": dataset.name,
+        "budget": dataset.budget and asdict(dataset.budget),
+        "parts": [
+            {
+                "name": part or None,
+                "state": state_of(account),
+                "cap": account.cap,
+                "spent": json_epsilon(account.spent),
+                "share": json_epsilon(account.share()),
+                "planned_total": dataset.planned_total(delta, part).to_json(),
+            }
+            for part, account in dataset.accounts.items()
+        ],
+        "planned_total": None
+        if len(dataset.accounts) > 1
+        else dataset.planned_total(delta, next(iter(dataset.accounts), ALL_PARTS)).to_json(),
+        "unreleased_runs": len(dataset.unreleased()),
+        "entries": [
+            {"number": e.number, "hash": e.hash, **json.loads(e.text)} for e in dataset.entries
+        ],
+    }

@@ -1,0 +1,93 @@
+"""What the ledger holds, as one value that follows from its entries and facts alone."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+from dpmerge_core.formats.ledger import (
+    CountedEpsilon,
+    Credit,
+    Draw,
+    Entry,
+    ExportEntry,
+    Fact,
+    Released,
+    Seed,
+)
+from dpmerge_core.ledger.dataset import Dataset, name_key
+
+
+@dataclass
+class LedgerState:
+    """Nothing changes one once it is handed out: `extended` makes another."""
+
+    datasets: dict[str, Dataset] = field(default_factory=dict)  # by `name_key`
+    facts: set[Fact] = field(default_factory=set)
+    draws: dict[str, Draw] = field(default_factory=dict)  # by request
+    seeds: dict[str, tuple[Seed, ...]] = field(default_factory=dict)  # by digest
+    seeds_of_key: dict[str, tuple[Seed, ...]] = field(default_factory=dict)
+    # These two go by fingerprint.
+    released: dict[str, frozenset[str]] = field(default_factory=dict)  # the requests that did
+    epsilons: dict[str, tuple[CountedEpsilon, ...]] = field(default_factory=dict)
+    # What went into each certificate key and each average: fingerprints, and keys.
+    sources: dict[str, frozenset[str]] = field(default_factory=dict)
+
+    def find(self, name: str) -> Dataset | None:
+        return self.datasets.get(name_key(name))
+
+    @property
+    def names(self) -> list[str]:
+        return sorted((dataset.name for dataset in self.datasets.values()), key=str.casefold)
+
+    @property
+    def entries(self) -> list[Entry]:
+        found = (entry for dataset in self.datasets.values() for entry in dataset.entries)
+        return sorted(found, key=lambda entry: entry.number)
+
+    def with_sources(self, names: Iterable[str]) -> set[str]:
+        """These fingerprints and keys, and those of all that was exported into them."""
+        found, waiting = set[str](), set(names)
+        while waiting:
+            found |= waiting
+            waiting = {one for name in waiting for one in self.sources.get(name, ())} - found
+        return found
+
+    def extended(self, entries: Sequence[Entry], facts: Sequence[Fact]) -> Self:
+        state = type(self)(**{name: copy.copy(value) for name, value in vars(self).items()})
+        credits = (fact for fact in facts if isinstance(fact, Credit))
+        for name in [*(entry.body.dataset for entry in entries), *(one.dataset for one in credits)]:
+            if (old := self.find(name)) is state.find(name):
+                state.datasets[name_key(name)] = old.copy() if old else Dataset(name)
+        for entry in entries:
+            state.datasets[name_key(entry.body.dataset)].apply(entry)
+            if isinstance(entry.body, ExportEntry):
+                state._add_sources(
+                    (run.key for run in entry.body.revealed), entry.body.fingerprints
+                )
+        for fact in facts:
+            state._note(fact)
+        return state
+
+    def _note(self, fact: Fact) -> None:
+        self.facts.add(fact)
+        match fact:
+            case Draw():
+                self.draws[fact.request] = fact
+            case Seed():
+                self.seeds[fact.digest] = (*self.seeds.get(fact.digest, ()), fact)
+                self.seeds_of_key[fact.run.key] = (*self.seeds_of_key.get(fact.run.key, ()), fact)
+            case CountedEpsilon():
+                self.epsilons[fact.fingerprint] = (*self.epsilons.get(fact.fingerprint, ()), fact)
+            case Credit():
+                self.datasets[name_key(fact.dataset)].add_receipt(fact.entry, fact.receipt)
+            case Released(fingerprint=weights, request=request):
+                self.released[weights] = self.released.get(weights, frozenset()) | {request}
+                for dataset in self.datasets.values():
+                    for _, export in dataset.exports.get(request, ()):
+                        if weights not in export.fingerprints:
+                            self._add_sources([weights], [run.key for run in export.revealed])
+
+    def _add_sources(self, names: Iterable[str], sources: Sequence[str]) -> None:
+        for name in names:
+            self.sources[name] = self.sources.get(name, frozenset()).union(sources)

@@ -1,0 +1,154 @@
+"""A ledger: a chain of entries and a list of facts, both of which only grow."""
+
+import hashlib
+import json
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import pydantic
+import sqlalchemy as sa
+from cachetools import LRUCache
+
+from dpmerge_core.common import storage
+from dpmerge_core.common.display import quoted
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.formats.ledger import BODY, FACT, Body, Entry, ExportEntry, Fact
+from dpmerge_core.formats.stored import first_fault
+from dpmerge_core.ledger import database, schema
+from dpmerge_core.ledger.state import LedgerState
+
+
+class Broken(InputError):
+    """The chain does not hold."""
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    """A state, and the last rows that went into it."""
+
+    state: LedgerState
+    entry: tuple[int, str] = (0, schema.FIRST_HASH)
+    fact: tuple[int, str] = (0, "")
+
+
+_snapshots: LRUCache[Path, _Snapshot] = LRUCache(16)
+_snapshots_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Writer:
+    """Holds the write lock. `state` is the ledger as it was when the lock was taken."""
+
+    connection: sa.Connection
+    state: LedgerState
+
+    def append(self, body: Body) -> Entry:
+        number, previous = self.connection.execute(sa.select(schema.head)).one()
+        text = json.dumps(body.model_dump(mode="json"), separators=(",", ":"), allow_nan=False)
+        entry = Entry(number + 1, _link(previous, number + 1, text), body, text)
+        link = {"number": entry.number, "hash": entry.hash}
+        self.connection.execute(sa.insert(schema.entries), link | {"body": text})
+        self.connection.execute(sa.update(schema.head), link)
+        return entry
+
+    def note(self, facts: Iterable[Fact]) -> None:
+        new = [fact for fact in dict.fromkeys(facts) if fact not in self.state.facts]
+        if rows := [{"body": fact.model_dump_json()} for fact in new]:
+            self.connection.execute(sa.insert(schema.facts), rows)
+
+
+@dataclass(frozen=True)
+class Ledger:
+    path: Path
+
+    def read(self) -> LedgerState:
+        """It takes no write lock, and the state that it returns never changes."""
+        if not self.path.exists():
+            return LedgerState()
+        with database.transaction(self.path, write=False) as connection:
+            return self._state(connection)
+
+    @contextmanager
+    def writing(self) -> Iterator[Writer]:
+        with database.transaction(self.path, write=True) as connection:
+            yield Writer(connection, self._state(connection))
+
+    def verify(self, head: str | None = None) -> list[Entry]:
+        """Reads the whole chain afresh. `head` is an entry's hash that was kept elsewhere."""
+        with _snapshots_lock:
+            _snapshots.pop(self.path, None)
+        state = self.read()
+        entries = state.entries
+        entered = {e.body.request for e in entries if isinstance(e.body, ExportEntry)}
+        if any(requests - entered for requests in state.released.values()):
+            raise self._broken("an export has no entry")
+        if head and not any(len(head) >= 8 and e.hash.startswith(head.lower()) for e in entries):
+            raise self._broken(f"no entry has the hash {quoted(head)}", "")
+        return entries
+
+    def _state(self, connection: sa.Connection) -> LedgerState:
+        """Only the rows since the last call are read, unless the file is another by now."""
+        with _snapshots_lock:
+            known = _snapshots.get(self.path)
+        if known is None or not _continues(connection, known):
+            known = _Snapshot(LedgerState())
+        try:
+            entries = self._entries(connection, *known.entry)
+            rows = connection.execute(_after(schema.facts, known.fact[0])).all()
+            facts = [FACT.validate_json(body) for _, body in rows]
+        except pydantic.ValidationError as error:
+            raise database.unusable(self.path, first_fault(error)) from None
+        if entries or facts:
+            known = _Snapshot(
+                known.state.extended(entries, facts),
+                (entries[-1].number, entries[-1].hash) if entries else known.entry,
+                (rows[-1].number, rows[-1].body) if rows else known.fact,
+            )
+            with _snapshots_lock:
+                _snapshots[self.path] = known
+        return known.state
+
+    def _entries(self, connection: sa.Connection, number: int, previous: str) -> list[Entry]:
+        """Those after `number`, each checked against the one before."""
+        found = []
+        for at, text, stored in connection.execute(_after(schema.entries, number)).all():
+            number += 1
+            if at != number:
+                raise self._broken(f"entry {number} is missing")
+            if stored != _link(previous, number, text):
+                raise self._broken(f"entry {number} was edited or moved")
+            found.append(
+                Entry(number, previous := stored, BODY.validate_python(json.loads(text)), text)
+            )
+        if connection.execute(sa.select(schema.head)).all() != [(number, previous)]:
+            raise self._broken(f"the entries after {number} are missing")
+        return found
+
+    def _broken(self, fault: str, fix: str = " Restore it from a backup.") -> Broken:
+        return Broken(f"{self.path}: the ledger does not verify: {fault}.{fix}")
+
+
+def installation() -> Ledger:
+    """The ledger of real datasets, which every workspace, command and script shares."""
+    return Ledger(storage.home() / "ledger.sqlite")
+
+
+def _link(previous: str, number: int, body: str) -> str:
+    return hashlib.sha256(f"{previous}\n{number}\n{body}".encode(errors="replace")).hexdigest()
+
+
+def _after(table: sa.Table, number: int) -> sa.Executable:
+    rows = sa.select(table).order_by(table.c.number)
+    return rows.where(table.c.number > number) if number else rows
+
+
+def _continues(connection: sa.Connection, known: _Snapshot) -> bool:
+    last = ((schema.entries.c.hash, *known.entry), (schema.facts.c.body, *known.fact))
+    return all(
+        connection.scalar(sa.select(column).where(column.table.c.number == number)) == value
+        for column, number, value in last
+        if number
+    )

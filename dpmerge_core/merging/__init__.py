@@ -1,0 +1,1 @@
+"""A method and weights in, outcomes and an Evaluation out."""

@@ -1,0 +1,241 @@
+"""Everything that is said about one merge: its ε, its accuracy, and what they assume."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from dpmerge_core.accounting import figures
+from dpmerge_core.accounting.figures import EpsilonBounds, json_epsilon
+from dpmerge_core.common.display import listing
+from dpmerge_core.common.errors import Notice
+from dpmerge_core.merging.certified import all_in_figure, certified_figure, joint_figure, own_figure
+from dpmerge_core.merging.merge import Merge
+from dpmerge_core.merging.outcomes import Outcomes, outcomes_of
+from dpmerge_core.merging.pooled import stepwise_figure
+from dpmerge_core.portfolio.model import Model, Portfolio
+from dpmerge_core.portfolio.units import unit_key
+from dpmerge_core.reading.validation.examples import Validation
+from dpmerge_core.scoring import Unscorable, checks, compatibility, scores
+from dpmerge_core.scoring.breakdown import Part, breakdown
+from dpmerge_core.scoring.scorer import Scorer, scorer_for
+from dpmerge_core.scoring.scores import Score
+
+STEPWISE_CAVEAT = (
+    "The step-wise ε is an estimate, not a guarantee: it treats the runs as one run on the "
+    "averaged model, and for some losses it is too low."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """A merge's figures. `dpmerge.account` returns one, with earlier exports taken into account.
+
+    Attributes:
+        certified: The ε to quote.
+        stepwise: An estimate for averages, which is no guarantee.
+        warnings: Each has a stable `code` and a `message`.
+        assumptions: What the figures take on trust, as sentences.
+    """
+
+    portfolio: Portfolio
+    merge: Merge
+    delta: float
+    certified: EpsilonBounds
+    stepwise: EpsilonBounds
+    scorer: Scorer
+    score: Score | None  # by the scorer's metric
+    accuracy_note: str  # why there is no accuracy, or where it comes from
+    warnings: tuple[Notice, ...]
+    assumptions: tuple[str, ...]
+    # Where an earlier draw leaves the lottery no credit: its outcomes, the largest ε first.
+    fallback_outcomes: tuple[Merge, ...] = ()
+
+    @property
+    def outcomes(self) -> Outcomes:
+        return outcomes_of(self.portfolio, self.merge)
+
+    @property
+    def is_lottery(self) -> bool:
+        return len(self.outcomes) > 1
+
+    @property
+    def covered(self) -> tuple[Merge, ...]:
+        """A figure must hold for each of these."""
+        return self.fallback_outcomes or (self.merge,)
+
+    @property
+    def accuracy(self) -> float | None:
+        if self.score is None or self.scorer.metric.key == "accuracy":
+            return None if self.score is None else self.score.value
+        parts = self.breakdown("class")
+        rows = sum(part.rows for part in parts)
+        return sum(part.score.value * part.rows for part in parts) / rows if parts else None
+
+    def breakdown(self, by: str) -> list[Part]:
+        """`by` is 'class' or 'group'."""
+        if self.score is None:
+            return []
+        chosen = self.merge.chosen(self.portfolio)
+        return breakdown(self.scorer, *chosen, lottery=self.is_lottery, by=by)
+
+    def _metric_json(self) -> dict[str, Any] | None:
+        if self.score is None:
+            return None
+        metric = self.scorer.metric
+        ends = metric.interval(self.score)
+        interval = ends and sorted(metric.sign * end for end in ends)
+        return {"name": metric.key, "value": metric.sign * self.score.value, "interval": interval}
+
+    @property
+    def per_record(self) -> EpsilonBounds | None:
+        """The certified figure for one record, where the headline is for a person with several."""
+        if (self.portfolio.records_per_person or 1) == 1:
+            return None
+        each = (
+            certified_figure(self.portfolio.per_record, merge, self.delta) for merge in self.covered
+        )
+        return max(each, key=lambda figure: (not figure.finite, figure.epsilon or 0.0))
+
+    @property
+    def all_in(self) -> EpsilonBounds:
+        """The joint release of the whole portfolio, which covers choosing among its models."""
+        return all_in_figure(self.portfolio, self.delta)
+
+    @property
+    def baselines(self) -> dict[str, float | None]:
+        """ε for releasing all the weighted models, by four methods."""
+        models, _ = self.merge.chosen(self.portfolio)
+        joint = joint_figure(models, self.delta)
+        classic: dict[str, float | None] = dict.fromkeys(("basic", "advanced"))
+        if joint.epsilon is not None:
+            classic = figures.composition_baselines([model.steps for model in models], self.delta)
+        return {"joint_rdp": joint.rdp, "joint_pld": joint.pld, **classic}
+
+    def to_json(self) -> dict[str, Any]:
+        shown = {"certified": self.certified, "stepwise": self.stepwise, "all_in": self.all_in}
+        notes = {key: figure.note for key, figure in shown.items()} | {
+            "accuracy": self.accuracy_note
+        }
+        return {
+            "method": self.merge.method,
+            "weights": list(self.merge.weights),
+            "delta": self.delta,
+            **{key: figure.to_json() for key, figure in shown.items()},
+            "unit": self.portfolio.protected,
+            "per_record": self.per_record and self.per_record.to_json(),
+            "baselines": {key: json_epsilon(value) for key, value in self.baselines.items()},
+            "accuracy": self.accuracy,
+            "metric": self._metric_json(),
+            **{f"by_{by}": [p.to_json() for p in self.breakdown(by)] for by in ("class", "group")},
+            "models": [
+                {"name": model.name, "certified": own_figure(model, self.delta).to_json()}
+                for model in self.portfolio.models
+            ],
+            "notes": {key: note for key, note in notes.items() if note},
+            "assumptions": list(self.assumptions),
+            "warnings": [vars(warning) for warning in self.warnings],
+        }
+
+
+def evaluate(
+    portfolio: Portfolio,
+    merge: Merge,
+    *,
+    delta: float = figures.DEFAULT_DELTA,
+    validation: Validation | None = None,
+) -> Evaluation:
+    figures.check_delta(delta)
+    models, _ = merge.chosen(portfolio)
+    for outcome in outcomes_of(portfolio, merge):
+        compatibility.check_averageable(outcome.models)
+    certified = certified_figure(portfolio, merge, delta)
+    stepwise = stepwise_figure(portfolio, merge, certified, delta)
+    scorer = scorer_for(portfolio, validation)
+    try:
+        score = score_of(scorer, merge)
+        note = "From the runs table, not measured." if score.influence is None else ""
+    except Unscorable as reason:
+        score, note = None, str(reason)
+    involved = portfolio.with_ancestors(list(models))
+    warnings = portfolio.notices_about(involved)
+    warnings += _delta_warnings(involved, delta)
+    warnings += checks.about_models(scorer, models)
+    if score and merge.method == "lc":
+        warnings += checks.about_average(scorer, models, score)
+    assumptions = _assumptions(scorer, involved)
+    if stepwise.epsilon is not None and stepwise.epsilon != certified.epsilon:
+        assumptions.append(
+            f"{STEPWISE_CAVEAT} It assumes constant learning rates and one momentum."
+        )
+    return Evaluation(
+        portfolio,
+        merge,
+        delta,
+        certified,
+        stepwise,
+        scorer,
+        score,
+        note,
+        tuple(warnings),
+        tuple(assumptions),
+    )
+
+
+def score_of(scorer: Scorer, merge: Merge) -> Score:
+    """RS: the expectation over the draw. LC: measured on the averaged weights."""
+    outcomes = outcomes_of(scorer.portfolio, merge)
+    each = [
+        scorer.average(models, weights) if len(models) > 1 else scorer.single(models[0])
+        for models, weights in outcomes
+    ]
+    return scores.expected(each, list(outcomes.values())) if len(each) > 1 else each[0]
+
+
+def best_single(scorer: Scorer, target: float, delta: float) -> tuple[Model, Score] | None:
+    within = [
+        (model, score)
+        for model, score in scorer.singles().items()
+        if own_figure(model, delta).within(target)
+    ]
+    return max(within, key=lambda pair: pair[1].value, default=None)
+
+
+def _delta_warnings(models: list[Model], delta: float) -> list[Notice]:
+    size = max(((m.training.dataset_size or 0) for m in models if m.run), default=0)
+    if delta * size < 1:
+        return []
+    message = (
+        f"δ = {delta:g} is not below 1/n for a dataset of {size:,}. The ε is right, "
+        "but at such a δ "
+        f"it would allow publishing someone's record outright. Use a δ well below {1 / size:.1g}."
+    )
+    return [Notice("large_delta", message)]
+
+
+def _assumptions(scorer: Scorer, models: list[Model]) -> list[str]:
+    portfolio, validation = scorer.portfolio, scorer.validation
+    unit, records = f"one {portfolio.protected}", portfolio.records_per_person
+    if records:
+        unit += f" with up to {records:,} {portfolio.unit or 'record'}{'s' * (records > 1)}"
+    caveat = " A person with several is protected less: set records_per_person to see by how much."
+    found = [
+        f"ε protects {unit}, present or left "
+        f"blank.{caveat * (unit_key(portfolio.protected) != 'person')} The dataset's size is "
+        "treated as public.",
+        "The metadata is true, and all the models were trained on the same dataset.",
+    ]
+    holders = defaultdict(list)
+    for model in models:
+        for assumption in filter(None, [*model.assumptions, scorer.how_run(model)]):
+            holders[assumption].append(model.name)
+    found += [f"{listing(names)}: {assumption}" for assumption, names in holders.items()]
+    found.append(
+        "Choosing weights by accuracy is not counted, as is usual. The all-in ε counts it, "
+        "provided that the validation data is public."
+    )
+    if validation and not validation.public:
+        found.append(
+            "The validation data is not marked public. No ε protects it, or covers what its "
+            "accuracies reveal."
+        )
+    return found

@@ -1,0 +1,1 @@
+"""Users' files in, plain values out. Nothing in them is run."""

@@ -1,0 +1,57 @@
+"""Reads certificates, and finds the steps that an export has revealed."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import pydantic
+
+from dpmerge_core.common import limits, storage
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.formats import certificate
+from dpmerge_core.formats.certificate import Certificate
+from dpmerge_core.formats.stored import first_fault
+from dpmerge_core.reading import text
+from dpmerge_core.steps import Steps
+
+
+@dataclass(frozen=True)
+class Export:
+    """What an export brings as a parent: its revealed steps, and no credit for a lottery."""
+
+    steps: Steps
+    unit: str
+    hashes: frozenset[str]
+
+
+def read_certificate(path: Path) -> Certificate:
+    limits.check_size(path, 16 * limits.METADATA_BYTES, "a certificate")
+    try:
+        return Certificate.model_validate_json(text.decode(path.read_bytes(), path))
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        if (first["loc"], first["type"]) == (("format_version",), "literal_error"):
+            fault = "its format_version is not one that this dpmerge reads. Upgrade dpmerge"
+        else:
+            fault = f"this is not a whole dpmerge certificate ({first_fault(error)}). Get it again"
+        raise InputError(f"{path.name}: {fault}.") from None
+
+
+def read_export(path: Path) -> Export:
+    found = read_certificate(path)
+    return Export(found.revealed(), found.unit, frozenset(found.sha256.values()))
+
+
+def is_certificate(path: Path) -> bool:
+    if path.suffix.lower() != ".json" or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return certificate.FORMAT.encode() in file.read(400)
+
+
+def beside(file: Path) -> Export | None:
+    """The export that this very weight file is, if its certificate lies next to it."""
+    found = [
+        read_export(path) for path in sorted(file.parent.glob("*.json")) if is_certificate(path)
+    ]
+    digest = found and storage.sha256(file)
+    return next((export for export in found if digest in export.hashes), None)

@@ -1,0 +1,1 @@
+"""Weights, and what was saved in and beside them."""

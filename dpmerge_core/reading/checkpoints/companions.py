@@ -1,0 +1,80 @@
+"""The JSON files that belong to a checkpoint: its sidecar, and peft's adapter_config.json."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from dpmerge_core.common import limits
+from dpmerge_core.common.display import listing
+from dpmerge_core.common.errors import InputError, Notice
+from dpmerge_core.formats.rows import Row
+from dpmerge_core.reading.checkpoints import arguments
+from dpmerge_core.reading.tables import runs_table
+
+_SETTINGS_FILES = ("config", "args", "hparams", "params", "settings", "training_args")
+
+
+def sidecar_of(file: Path) -> Path | None:
+    wanted = {f"{file.stem}.json".casefold(), f"{file.name}.json".casefold()}
+    found = sorted(path for path in file.parent.iterdir() if path.name.casefold() in wanted)
+    if len(found) > 1:
+        raise InputError(
+            f"{file.name}: it has two sidecars, {listing(p.name for p in found)}. Keep one."
+        )
+    return found[0] if found else None
+
+
+def adapter_config_path(file: Path) -> Path | None:
+    """Where peft would keep the settings of these adapters."""
+    if not file.name.startswith("adapter_model"):
+        return None
+    return file.with_name(f"{file.stem.replace('model', 'config', 1)}.json")
+
+
+def adapter_config(file: Path) -> dict[str, Any]:
+    path = adapter_config_path(file)
+    if path is None or not path.is_file():
+        return {}
+    found = runs_table.read_json(path)
+    if not isinstance(found, dict):
+        raise InputError(f"{path.name}: it must be one JSON object. Save the adapters again.")
+    return found
+
+
+def rows_beside(file: Path) -> tuple[list[Row], list[Notice]]:
+    rows: list[Row] = []
+    notices: list[Notice] = []
+    if sidecar := sidecar_of(file):
+        row, notices = runs_table.read_sidecar(sidecar)
+        rows.append(row)
+    if config := adapter_config(file):
+        keys = ["use_rslora", "fan_in_fan_out"]
+        # One alpha cannot stand for a pattern of them.
+        keys += [] if config.get("alpha_pattern") else ["lora_alpha"]
+        pairs = [(key, config.get(key)) for key in keys]
+        if base := config.get("base_model_name_or_path"):
+            pairs.append(("architecture", f"hf:{base}"))
+        rows.append(runs_table.read_pairs("adapter_config.json", pairs)[0])
+    return rows, notices
+
+
+def unused_settings(files: Sequence[Path]) -> list[Notice]:
+    """A script's own settings file is no sidecar, but it may say what would raise ε."""
+    notices = []
+    for path in files:
+        named = path.suffix.lower() == ".json" and path.stem.lower() in _SETTINGS_FILES
+        if not named or path.stat().st_size > limits.METADATA_BYTES:
+            continue
+        try:
+            found = arguments.raising_epsilon(runs_table.read_json(path))
+        except InputError:
+            continue
+        harmless = {"poisson_sampling": True, "seed": None}
+        if keys := [key for key, value in found.items() if value != harmless.get(key, 1)]:
+            message = (
+                f"{path.name} sets {listing(keys)}, which can raise ε, but it is no sidecar and "
+                "was not used. Copy that into the runs table, or name the file after its "
+                "checkpoint."
+            )
+            notices.append(Notice("unused_settings", message))
+    return notices

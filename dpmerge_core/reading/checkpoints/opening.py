@@ -1,0 +1,127 @@
+"""Opens torch, safetensors and numpy files without running anything in them."""
+
+import argparse
+import collections
+import pickletools
+import threading
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import torch
+
+from dpmerge_core.common import limits
+from dpmerge_core.common.errors import InputError
+
+RESAVE = "torch.save(model.state_dict(), 'model.pt')"
+# torch's list of allowed classes belongs to the whole process.
+_ALLOWING = threading.Lock()
+
+
+class StandIn:
+    """Takes the place of any class or function that a pickle names and we do not allow."""
+
+    state: Any = None
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        self.state = state
+
+
+def open_checkpoint(path: Path) -> Any:
+    """The file's contents, mapped where the format allows, so that only what is read costs memory.
+
+    A safetensors header's metadata comes under '__metadata__'.
+    """
+    try:
+        with path.open("rb") as file:
+            start = file.read(9)
+        if start[8:] == b"{" and not start.startswith((b"PK\x03\x04", b"\x80\x02\x8a")):
+            with safetensors.safe_open(path, "pt") as opened:
+                tensors = {name: opened.get_tensor(name) for name in opened.offset_keys()}
+                return {"state_dict": tensors, "__metadata__": opened.metadata() or {}}
+        if not start.startswith(b"PK"):
+            return _unpickle(path, _legacy_globals(path), mapped=False)
+        limits.check_archive(path)
+        with zipfile.ZipFile(path) as archive:
+            members = archive.infolist()
+        if all(member.filename.endswith(".npy") for member in members):
+            with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+                return {k: torch.from_numpy(a) for k, a in arrays.items() if a.dtype.kind in "fiub"}
+        if any(member.filename.endswith("/constants.pkl") for member in members):
+            raise whole_module(path)
+        stored = all(member.compress_type == zipfile.ZIP_STORED for member in members)
+        return _unpickle(path, torch.serialization.get_unsafe_globals_in_checkpoint(path), stored)
+    except InputError:
+        raise
+    except Exception as error:
+        if "torch.nn.modules" in str(error):
+            raise whole_module(path) from None
+        raise InputError(
+            f"{path.name}: this is not a model file that can be read safely, or it is cut short. "
+            f"Copy it again, or save the weights with {RESAVE}."
+        ) from None
+
+
+def whole_module(path: Path) -> InputError:
+    return InputError(
+        f"{path.name}: this is a whole pickled module, and opening it would run its code. "
+        "Where you trust it, save its weights: "
+        f"torch.save(torch.load({path.name!r}, weights_only=False).state_dict(), 'weights.pt')"
+    )
+
+
+def _legacy_globals(path: Path) -> list[str]:
+    """What the format before torch 1.6 names. Its fourth pickle holds the object."""
+    with path.open("rb") as file:
+        opcodes = [(op.name, arg) for _ in range(4) for op, arg, _ in pickletools.genops(file)]
+    names = {str(arg).replace(" ", ".") for name, arg in opcodes if name == "GLOBAL"}
+    if any(name.startswith("torch.nn.modules") for name in names):
+        raise whole_module(path)
+    return [
+        n for n in names if not n.startswith(("torch.", "collections.", "_codecs.", "__builtin__."))
+    ]
+
+
+def _unpickle(path: Path, unknown: list[str], mapped: bool) -> Any:
+    scalar = np.float64(0).__reduce__()[0]
+    allowed: dict[str, Any] = {
+        "numpy.core.multiarray.scalar": scalar,
+        "numpy._core.multiarray.scalar": scalar,
+        "numpy.dtype": np.dtype,
+        "argparse.Namespace": argparse.Namespace,
+    }
+    layers = [name for name in unknown if name.startswith("torch.nn.modules")]
+    for name in unknown:
+        # Lightning's hyperparameters are a dict under another name.
+        if name.endswith((".AttributeDict", ".EasyDict")):
+            allowed[name] = collections.OrderedDict
+        allowed.setdefault(name, StandIn)
+    dtypes = [type(np.dtype(code)) for code in "?bBhHiIlLqQefdUS"]
+    safe: list[Any] = [*((value, name) for name, value in allowed.items()), *dtypes]
+    try:
+        with (
+            _ALLOWING,
+            torch.serialization.safe_globals(safe),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+    except Exception:
+        if layers:
+            raise whole_module(path) from None
+        raise
+
+
+def holds_module(node: Any, depth: int = 0) -> bool:
+    """Whether a pickled nn.Module stood here, or just below."""
+    if isinstance(node, StandIn):
+        return isinstance(node.state, dict) and "_parameters" in node.state
+    inside = (
+        node.values() if isinstance(node, dict) else node if isinstance(node, list | tuple) else ()
+    )
+    return depth < 2 and any(holds_module(value, depth + 1) for value in inside)

@@ -1,0 +1,184 @@
+"""Finds a portfolio in a runs table, a folder or a zip."""
+
+import atexit
+import os
+import re
+import shutil
+import tempfile
+import unicodedata
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
+
+from dpmerge_core.common import limits
+from dpmerge_core.common.display import listing
+from dpmerge_core.common.errors import InputError, Notice
+from dpmerge_core.formats.rows import Row
+from dpmerge_core.reading import archive
+from dpmerge_core.reading.checkpoints import companions
+from dpmerge_core.reading.tables import runs_table
+from dpmerge_core.reading.validation import examples
+from dpmerge_core.reading.validation.arrays import NAMES
+
+CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".tar", ".safetensors", ".npz")
+_VALIDATION_STEMS = ("validation", "valid", "val")
+# What trainers save beside a model.
+_NOT_MODELS = re.compile(r"optimizer|scheduler|scaler|training_args|rng_state(_\d+)?")
+
+
+@dataclass
+class Contents:
+    """A folder's files, sorted by what they are."""
+
+    checkpoints: list[Path] = field(default_factory=list)
+    tables: list[Path] = field(default_factory=list)
+    validation: list[Path] = field(default_factory=list)
+    others: list[Path] = field(default_factory=list)
+
+
+def discover(path: Path) -> tuple[Path, list[Row], list[Notice]]:
+    """The folder that `file` cells are relative to, and the rows."""
+    path.stat()
+    if path.suffix.lower() == ".dpmerge":
+        raise InputError(f"{path.name}: this is a saved workspace. Open it with `dpmerge app`.")
+    if path.suffix.lower() == ".zip" and path.is_file():
+        folder = Path(tempfile.mkdtemp(prefix="dpmerge-"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        archive.unpack(path, folder)
+        return _in_folder(folder, path.name)
+    if path.is_dir():
+        return _in_folder(path, str(path))
+    if path.suffix.lower() in CHECKPOINTS:
+        return path.parent, [Row(path.name, {"file": path.name})], []
+    return path.parent, *runs_table.read_runs_table(path)
+
+
+def _in_folder(folder: Path, label: str) -> tuple[Path, list[Row], list[Notice]]:
+    contents = survey(folder)
+    table = choose_table(contents.tables, label)
+    if table is None and not contents.checkpoints:
+        raise InputError(
+            f"{label}: found no runs table and no checkpoint ({', '.join(CHECKPOINTS)}) in it. "
+            "`dpmerge demo DIR` writes an example."
+        )
+    base = table.parent if table else folder
+    files = [Path(os.path.relpath(file, base)).as_posix() for file in contents.checkpoints]
+    unused = companions.unused_settings(contents.others)
+    if table is None:
+        return base, [Row(file, {"file": file}) for file in files], unused
+    rows, notices = runs_table.read_runs_table(table)
+    notices += unused
+    rows = attach_by_name(rows, files)
+    listed = {locate(base, row.cells["file"], folder) for row in rows if "file" in row.cells}
+    if unlisted := [file for file in files if base / file not in listed]:
+        message = (
+            f"{table.name} does not list {listing(unlisted)}, so no figure counts them, "
+            "not even all-in. Add a row for each that was trained on this data."
+        )
+        notices.append(Notice("unlisted_files", message))
+    return base, rows, notices
+
+
+def survey(folder: Path) -> Contents:
+    contents = Contents()
+    for seen, path in enumerate(folder.rglob("*")):
+        if seen > limits.ARCHIVE_MEMBERS:
+            raise InputError(
+                f"{folder}: it holds over {limits.ARCHIVE_MEMBERS:,} files. Name the runs table."
+            )
+        if archive.is_image(path.name) or archive.is_litter(path.relative_to(folder).parts):
+            continue
+        if is_validation(path):
+            contents.validation.append(path)
+        elif not path.is_file():
+            continue
+        elif path.suffix.lower() in CHECKPOINTS and not _NOT_MODELS.fullmatch(path.stem):
+            contents.checkpoints.append(path)
+        elif _is_table(path):
+            contents.tables.append(path)
+        else:
+            contents.others.append(path)
+    for paths in vars(contents).values():
+        paths.sort()
+    return contents
+
+
+def _is_table(path: Path) -> bool:
+    """A damaged or oddly saved 'runs' file must be reported, never passed over."""
+    if path.stem.lower() == "runs" and path.suffix.lower() != ".zip":
+        return True
+    return runs_table.is_runs_table(path)
+
+
+def _named_validation(path: Path) -> bool:
+    if path.stem.lower() not in _VALIDATION_STEMS:
+        return False
+    if path.is_dir():
+        return any(archive.is_image(file.name) for file in path.glob("*/*"))
+    return path.suffix.lower() in examples.SUFFIXES
+
+
+def is_validation(path: Path) -> bool:
+    suffix = path.suffix.lower()
+    if _named_validation(path) or suffix not in (".npz", ".zip"):
+        return _named_validation(path)
+    try:
+        with zipfile.ZipFile(path) as zipped:
+            names = [n.lower() for n in zipped.namelist() if not archive.is_litter(Path(n).parts)]
+    except Exception:
+        return False
+    if suffix == ".zip":
+        return any(map(archive.is_image, names)) and not any(n.endswith(CHECKPOINTS) for n in names)
+    return any({f"{x}.npy", f"{y}.npy"} <= set(names) for x, y in NAMES if x != "arr_0")
+
+
+def choose_table(found: Sequence[Path], label: str) -> Path | None:
+    named = [path for path in found if path.stem.lower() == "runs"] or found
+    if len(named) > 1:
+        names = listing("/".join(path.parts[-2:]) for path in named)
+        raise InputError(f"{label}: it holds several runs tables, {names}. Give just one.")
+    return named[0] if named else None
+
+
+def validation_in(folder: Path) -> Path | None:
+    return next(filter(_named_validation, sorted(folder.iterdir())), None)
+
+
+def folded(name: str) -> str:
+    """A path as Windows and macOS compare it."""
+    return (
+        PurePosixPath(unicodedata.normalize("NFC", name).replace("\\", "/")).as_posix().casefold()
+    )
+
+
+def attach_by_name(rows: Sequence[Row], files: Sequence[str]) -> list[Row]:
+    """Gives a row with no `file` the one unclaimed checkpoint that has its name."""
+    taken = {folded(row.cells["file"]) for row in rows if "file" in row.cells}
+    attached = []
+    for row in rows:
+        name = folded(row.cells["name"]) if "name" in row.cells else None
+        matches = [
+            file for file in files
+            if folded(file) not in taken
+            and name in (PurePosixPath(folded(file)).stem, PurePosixPath(folded(file)).name)
+        ]  # fmt: skip
+        if "file" not in row.cells and len(matches) == 1:
+            row = replace(row, cells={**row.cells, "file": matches[0]})
+        attached.append(row)
+    return attached
+
+
+def locate(base: Path, name: str, source: Path) -> Path | None:
+    """A `file` cell's file. A table on the user's own disk may point anywhere; one in a zip not."""
+    if "\0" in name or len(name) > 1000:
+        return None
+    if source.suffix.lower() == ".zip" and archive.safe_path(name) is None:
+        return None
+    path = base
+    for part in Path(name.replace("\\", "/")).parts:
+        if not os.path.exists(path / part) and path.is_dir():
+            alike = [p.name for p in path.iterdir() if folded(p.name) == folded(part)]
+            part = alike[0] if len(alike) == 1 else part
+        path = path / part
+    return path if os.path.isfile(path) else None

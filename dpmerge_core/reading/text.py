@@ -1,0 +1,121 @@
+"""Text as people and spreadsheets save it: encodings, separators, and ways to write a number."""
+
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import charset_normalizer
+
+from dpmerge_core.common.errors import InputError
+
+SEPARATORS = ",;\t|"
+BLANKS = frozenset({"", "-", "–", "—", "na", "n/a", "#n/a", "nan", "null", "none"})
+
+_ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252", "utf_16_le", "utf_16_be"]
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|\+?inf(inity)?", re.ASCII)
+
+
+class Ambiguous(ValueError):
+    """A number that reads as one value in one locale and as another elsewhere."""
+
+
+def encoding_of(raw: bytes, path: Path) -> str:
+    # Tables look like noise to it, so the threshold is high, and the order above decides.
+    found = charset_normalizer.from_bytes(
+        raw, cp_isolation=_ENCODINGS, threshold=1, preemptive_behaviour=False
+    )
+    if not found:
+        raise _not_text(path)
+    return min((match.encoding for match in found), key=_ENCODINGS.index)
+
+
+def decode(raw: bytes, path: Path) -> str:
+    text = raw.decode(encoding_of(raw, path)).removeprefix("\ufeff").rstrip("\0\x1a")
+    if "\0" in text:
+        raise _not_text(path)
+    return text
+
+
+def _not_text(path: Path) -> InputError:
+    return InputError(
+        f"{path.name}: this is not a text file that can be read. Save it again as UTF-8."
+    )
+
+
+def split_rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not empty, with the number of the line on which it ends."""
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
+    for cells in reader:
+        if any(cell.strip() for cell in cells):
+            yield reader.line_num, [tidy(cell) for cell in cells]
+
+
+def tidy(cell: str) -> str:
+    """Drops invisible padding, and the ="…" in which spreadsheets wrap text."""
+    cell = unicodedata.normalize("NFC", cell).strip().strip("\ufeff\u200b").strip()
+    return cell[2:-1] if cell.startswith('="') and cell.endswith('"') else cell
+
+
+def one_line(cell: str) -> str:
+    """Text that is safe to print: no line breaks, and no codes that a terminal would obey."""
+    cell = re.sub(r"\x1b\[[0-9;]*m", "", cell)
+    return tidy(re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e]+", " ", cell))
+
+
+def has_multiplier(heading: str) -> bool:
+    """'steps (thousands)' or 'n [×1000]'."""
+    words = r"thousands?|millions?|hundreds?|tsd|mio|[km]|[x×*]? ?'?(1?000+s?|100|10\^.*|1e.*)"
+    return bool(re.search(rf"[(\[]\s*(in )?({words})\.?\s*[)\]]", heading.lower()))
+
+
+def is_decoration(cells: Iterable[str]) -> bool:
+    """A row of units in brackets, or a Markdown fence or rule: it holds no value."""
+    filled = [cell for cell in cells if cell]
+    if any(map(has_multiplier, filled)):
+        return False
+    return all(re.fullmatch(r"[(\[]\D*[)\]]|:?-+:?|```\w*", cell) for cell in filled)
+
+
+def key_of(heading: str) -> str:
+    """'Noise Multiplier (σ)', 'noise-multiplier' and 'noiseMultiplier' are one key."""
+    heading = unicodedata.normalize("NFKC", heading).casefold()
+    return re.sub(r"[\W_]+", "", re.sub(r"(?<=\w)\s*[(\[].*[)\]]", "", heading))
+
+
+def decimal_mark(cells: Iterable[str]) -> str | None:
+    """The decimal mark that these numbers show beyond doubt, if they agree on one."""
+    found = set()
+    for cell in map(_bare, cells):
+        match = re.fullmatch(r"[+-]?[\d.,]*?\d*([.,])\d+(e[+-]?\d+)?%?", cell)
+        if match and cell.count(match[1]) == 1 and not _GROUPED.fullmatch(cell):
+            found.add(match[1])
+    return found.pop() if len(found) == 1 else None
+
+
+def _bare(text: str) -> str:
+    text = unicodedata.normalize("NFKC", text).lower().replace("−", "-").replace("∞", "inf")
+    return re.sub(r"(?<=\d)[ '’_](?=\d{3}(?!\d))|\s+(?=%)|^'", "", text.strip())
+
+
+def parse_number(text: str, mark: str | None = None, *, whole: bool = False) -> float:
+    """`mark` is the file's decimal mark where known; `whole` says that the value is a count."""
+    # Accounting formats write a negative number as (1.5) or 1.5-.
+    bare = re.sub(r"^\(([\d.,]+)\)$|^([\d.,]+)-$", r"-\1\2", _bare(text))
+    percent = bare.endswith("%")
+    bare = bare.removesuffix("%")
+    if grouped := _GROUPED.fullmatch(bare):
+        if whole and mark not in (None, grouped[1]):
+            bare = bare.replace(grouped[1], "")
+        elif whole or grouped[1] != (mark or "."):
+            low, high = float(bare.replace(",", ".")), bare.replace(grouped[1], "")
+            raise Ambiguous(f"could be {low:g} or {high}. Write the one that you mean")
+    elif thousands := re.fullmatch(r"[+-]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?", bare):
+        bare = bare.replace(thousands[1], "")
+    bare = bare.replace(",", ".")
+    if not _NUMBER.fullmatch(bare):
+        raise ValueError("is not a number. Write it like 0.02, 1000 or 1e-5")
+    return float(f"{float(bare) / 100:.15g}") if percent else float(bare)

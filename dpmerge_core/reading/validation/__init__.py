@@ -1,0 +1,1 @@
+"""Validation data: tables, arrays and folders of images."""

@@ -1,0 +1,160 @@
+"""Validation data: inputs and labels, from a table, arrays or folders of images."""
+
+import os
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dpmerge_core.common import limits
+from dpmerge_core.common.display import listing, quoted
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.reading import text
+from dpmerge_core.reading.tables import runs_table
+
+METRIC_KEYS = ("accuracy", "balanced_accuracy", "auc", "rmse")
+TABLES = (*runs_table.TEXT, *runs_table.EXCEL, ".parquet", ".pq")
+ARRAYS = (".npz", ".pt", ".pth")
+SUFFIXES = (*TABLES, *ARRAYS, ".zip")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Validation:
+    """Examples to score models on, from `dpmerge.load_validation`."""
+
+    file: Path
+    x: NDArray[Any]  # numbers, or for images their files' bytes
+    labels: NDArray[Any]  # numbers, or text
+    label_column: str | None = None
+    features: tuple[str, ...] = ()
+    # Columns that are neither the label nor inputs: ids and text.
+    others: dict[str, NDArray[Any]] = field(default_factory=dict)
+    public: bool = False
+    metric: str | None = None
+    group: str | None = None
+    # The same examples before `public`, `metric` and `group` were chosen, which share its scores.
+    origin: "Validation | None" = None
+
+    @property
+    def images(self) -> bool:
+        return self.x.dtype == object
+
+    def chosen(self, *, public: bool, metric: str | None, group: str | None) -> "Validation":
+        if metric not in (None, *METRIC_KEYS):
+            raise InputError(f"metric is {quoted(metric)}. Use one of: {', '.join(METRIC_KEYS)}.")
+        columns = [*self.others, *self.features]
+        if group is not None and group not in columns:
+            alike = [name for name in columns if text.key_of(name) == text.key_of(group)]
+            if len(alike) != 1:
+                raise InputError(
+                    f"{self.file.name}: no single column is named {quoted(group)}. Choose the "
+                    f"subgroup from: {listing(map(quoted, columns), 12) or 'it has no columns'}."
+                )
+            group = alike[0]
+        found = replace(self, public=public, metric=metric, group=group, origin=self.origin or self)
+        if group and len(found.groups[0]) > limits.SUBGROUPS:
+            raise InputError(
+                f"{self.file.name}: column {quoted(group)} has over {limits.SUBGROUPS} values, too "
+                "many for subgroups. Choose another, or add a column of bands."
+            )
+        return found
+
+    @cached_property
+    def shuffled(self) -> NDArray[np.intp]:
+        """The rows in a fixed random order, from which every sample and split is cut."""
+        return np.random.default_rng(0).permutation(len(self.x))
+
+    @cached_property
+    def groups(self) -> tuple[list[str], NDArray[np.intp]]:
+        """The subgroups' names, and each row's subgroup."""
+        assert self.group
+        column = self.others.get(self.group)
+        column = self.x[:, self.features.index(self.group)] if column is None else column
+        values, codes = np.unique(column, return_inverse=True)
+        return [v[:80] if isinstance(v, str) else f"{v:g}" for v in values.tolist()], codes
+
+    @cached_property
+    def group_columns(self) -> list[str]:
+        """Those with few enough values, the columns that are no inputs first."""
+        inputs = dict(zip(self.features, self.x[:5000].T, strict=False))
+        columns = {name: column[:5000] for name, column in self.others.items()} | inputs
+        return [name for name, c in columns.items() if 1 < len(set(c.tolist())) <= limits.SUBGROUPS]
+
+
+def load_validation(
+    path: str | os.PathLike[str],
+    *,
+    label: str | None = None,
+    public: bool = False,
+    metric: str | None = None,
+    group: str | None = None,
+) -> Validation:
+    """Reads a table with a label column, arrays x and y, or class folders of images.
+
+    Args:
+        path: A CSV, Excel, Parquet, .npz or .pt file, or a zip or folder of images.
+        label: The table's label column, where its name does not show that.
+        public: Whether the data is public.
+        metric: 'accuracy', 'balanced_accuracy', 'auc' or 'rmse'.
+        group: A column by whose values the scores are broken down.
+
+    Example:
+        >>> dpmerge.load_validation("runs/validation.csv", public=True).public
+        True
+    """
+    path = Path(path)
+    try:
+        path.stat()
+        found = _read(path, label)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror or error}. Check the path.") from None
+    _check(found)
+    return found.chosen(public=public, metric=metric, group=group)
+
+
+def _read(path: Path, label: str | None) -> Validation:
+    suffix = path.suffix.lower()
+    if suffix == ".zip" or path.is_dir():
+        from dpmerge_core.reading.validation.image_folders import read_images
+
+        return Validation(path, *read_images(path))
+    if suffix in ARRAYS:
+        from dpmerge_core.reading.validation.arrays import read_arrays
+
+        x, labels, others = read_arrays(path)
+        return Validation(path, x, labels, others=others)
+    if suffix in TABLES:
+        from dpmerge_core.reading.validation.table import read_validation_table
+
+        return Validation(path, *read_validation_table(path, label))
+    raise InputError(
+        f"{path.name}: validation data must be CSV, TSV, Excel (.xlsx), Parquet, .npz, .pt, or a "
+        "zip of class folders of images. Save it as one of those."
+    )
+
+
+def _check(data: Validation) -> None:
+    name, x, labels = data.file.name, data.x, data.labels
+    if x.ndim < 2 - data.images or labels.ndim != 1 or len(x) != len(labels):
+        raise InputError(
+            f"{name}: the inputs have shape {x.shape} and the labels {labels.shape}. "
+            "Give one row of inputs and one label for each example."
+        )
+    if not len(x) or not (x.size or data.others):
+        raise InputError(f"{name}: it has no rows of inputs. Add the validation examples.")
+    if len(x) > limits.VALIDATION_ROWS:
+        raise InputError(f"{name}: it has over {limits.VALIDATION_ROWS:,} rows. Use a sample.")
+    if not (x.dtype.kind in "fiub" or data.images) or labels.dtype.kind not in "fiubU":
+        raise InputError(
+            f"{name}: inputs must be numbers, and labels numbers or text. Convert them."
+        )
+    for what, values in (("an input", x), ("the label", labels)):
+        if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
+            row = int(np.argmin(finite.reshape(len(values), -1).all(axis=1)))
+            raise InputError(
+                f"{name}: in example {row + 1}, {what} is NaN or infinite. Fill it in as your "
+                "training did, or drop the example."
+            )

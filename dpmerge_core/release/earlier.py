@@ -1,0 +1,67 @@
+"""Warnings from what earlier exports showed."""
+
+from collections.abc import Iterator, Sequence
+
+from dpmerge_core import steps
+from dpmerge_core.accounting.figures import or_infinity
+from dpmerge_core.common.display import listing, show_epsilon
+from dpmerge_core.common.errors import Notice
+from dpmerge_core.ledger.dataset import UNNAMED
+from dpmerge_core.ledger.state import LedgerState
+from dpmerge_core.merging.certified import joint_figure, own_figure
+from dpmerge_core.merging.evaluation import Evaluation
+from dpmerge_core.merging.outcomes import Outcome
+from dpmerge_core.release.draws import request_id
+
+
+def changed_metadata(
+    evaluation: Evaluation, ledger: LedgerState, dataset: str | None
+) -> Iterator[Notice]:
+    """Where the table now gives less than an earlier one did."""
+    portfolio = evaluation.portfolio
+    for model in portfolio.with_ancestors(evaluation.merge.chosen(portfolio)[0]):
+        counted = ledger.epsilons.get(model.fingerprint, ()) if model.checkpoint else ()
+        for before in sorted(counted, key=lambda one: (one.epsilon == float("inf"), -one.epsilon)):
+            if or_infinity(own_figure(model, before.delta).epsilon) < 0.99 * before.epsilon:
+                message = (
+                    f"{model.name} was exported before with ε {show_epsilon(before.epsilon)} at "
+                    f"δ = {before.delta:g}, and its metadata now gives less. If a parent or some "
+                    "steps are missing here, this figure is too small."
+                )
+                yield Notice("changed-metadata", message)
+                break
+    names = [name for name in (portfolio.dataset, dataset) if name] or [UNNAMED]
+    known = filter(None, map(ledger.find, names))
+    most = max((count for one in known for count in one.records_per_person), default=0)
+    if (records := portfolio.stated_records) and records < most:
+        message = (
+            f"An earlier release from this dataset had up to {most:,} records a person, and these "
+            f"models say {records:,}. If the larger number holds, this figure is too small."
+        )
+        yield Notice("changed-metadata", message)
+
+
+def releases(
+    evaluation: Evaluation, possible: Sequence[Outcome], ledger: LedgerState
+) -> tuple[str | None, Notice | None]:
+    """About the table's models that other exports revealed: a refusal, and a warning."""
+    portfolio = evaluation.portfolio
+    request = request_id(portfolio, evaluation.merge)
+    loaded = (model for model in portfolio.models if model.checkpoint)
+    earlier = [m for m in loaded if ledger.released.get(m.fingerprint, frozenset()) - {request}]
+    if not earlier:
+        return None, None
+    names, known = listing(m.name for m in earlier), steps.union(m.steps for m in earlier)
+    if any(steps.shares_noise(steps.union([known, outcome.steps])) for outcome in possible):
+        message = (
+            f"Earlier exports revealed {names}. This one could reveal a run with the same noise, "
+            "and two such models together have no ε. Keep to what was exported, or retrain."
+        )
+        return message, Notice("earlier_release", message)
+    together = joint_figure([*earlier, *(m for o in possible for m in o.models)], evaluation.delta)
+    message = (
+        f"Earlier exports revealed {names}. Each certificate covers one export alone. Together "
+        f"with this one they have ε {show_epsilon(together.epsilon)} at most, had that been "
+        "planned in advance. The ledger has the dataset's total."
+    )
+    return None, Notice("earlier_release", message)

@@ -1,0 +1,69 @@
+"""Builds record.json, which stays with the team."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from dpmerge_core.accounting.figures import json_epsilon
+from dpmerge_core.common.errors import Notice
+from dpmerge_core.formats.ledger import Entry, ExportEntry
+from dpmerge_core.formats.record import LedgerLink, Record, ValidationFile
+from dpmerge_core.ledger.dataset import UNNAMED
+from dpmerge_core.release.decision import Decision
+
+
+def record_of(
+    decision: Decision, entry: Entry, drawn: str | None, hashes: Mapping[Path, str]
+) -> Record:
+    """`hashes` has those of the inputs' files."""
+    evaluation, body = decision.evaluation, entry.body
+    assert isinstance(body, ExportEntry)
+    scorer, summary = evaluation.scorer, replace(evaluation, warnings=decision.warnings).to_json()
+    singles, metric, data = scorer.singles(), scorer.metric, scorer.validation
+    for model, about in zip(evaluation.portfolio.models, summary["models"], strict=True):
+        about[metric.key] = metric.sign * singles[model].value if model in singles else None
+        stated = replace(model.training, history=None).stated()
+        about["metadata"] = {column: json_epsilon(value) for column, value in stated.items()}
+        if model.file:
+            about |= {"sha256": hashes[model.file], "fingerprint": model.fingerprint}
+    return Record(
+        target_epsilon=decision.request.target,
+        dataset=body.dataset,
+        validation=ValidationFile(file=data.file.name, sha256=hashes[data.file], public=data.public)
+        if data
+        else None,
+        acknowledgements=_accepted(decision),
+        command=_command(decision),
+        request=body.request,
+        drawn=drawn,
+        ledger=LedgerLink(entry=entry.number, hash=entry.hash, override=body.override),
+        **summary,
+    )
+
+
+def _accepted(decision: Decision) -> tuple[Notice, ...]:
+    asked = (*decision.obstacles.required, *decision.obstacles.optional)
+    return tuple(notice for notice in asked if notice.code in decision.request.acknowledged)
+
+
+def _command(decision: Decision) -> str:
+    evaluation, target, dataset = decision.proposed, decision.request.target, decision.spending.name
+    portfolio, merge, data = evaluation.portfolio, evaluation.merge, evaluation.scorer.validation
+    words = ["dpmerge", "export", str(portfolio.source or "."), "--method", merge.method]
+    words += ["--weights", ",".join(map(repr, merge.weights)), "--delta", repr(evaluation.delta)]
+    if target is not None:
+        words += ["--epsilon", repr(target)]
+    if data:
+        words += ["--validation", str(data.file)]
+        words += ["--label", data.label_column] if data.label_column else []
+        words += ["--public-validation"] if data.public else []
+        for flag, value in (("--metric", data.metric), ("--group", data.group)):
+            words += [flag, value] if value else []
+    for factory in portfolio.factories:
+        words += ["--model", factory.name]
+    if dataset not in (portfolio.dataset, UNNAMED):
+        words += ["--dataset", dataset]
+    for notice in _accepted(decision):
+        words += ["--acknowledge", notice.code]
+    return shlex.join([*words, "--out", "export"])

@@ -1,0 +1,38 @@
+"""Writes a report to a file, whole or not at all."""
+
+from pathlib import Path
+
+from dpmerge_core.common import storage
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.release import folder
+from dpmerge_core.release.export import Release
+from dpmerge_core.report.case import Case
+
+
+def save(case: Case, out: Path) -> Path:
+    made = _rendered(case, out)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        storage.write_atomically(out, made)
+    except OSError as error:
+        raise InputError(
+            f"{out}: cannot write here ({error.strerror}). Choose another place."
+        ) from None
+    return out
+
+
+def add_to_export(release: Release, case: Case) -> None:
+    """`case` is as things stand after the export, so that its figure is the certificate's."""
+    out = release.folder / "internal" / "report.pdf"
+    with folder.failing_as(release.folder, release.entry):
+        storage.write_atomically(out, _rendered(case, out))
+
+
+def _rendered(case: Case, out: Path) -> bytes:
+    from dpmerge_core.report import content, rendering
+
+    if (render := rendering.RENDERERS.get(out.suffix.lower())) is None:
+        raise InputError(
+            f"{out.name}: a report is a .pdf or a .docx. End its name in one of those."
+        )
+    return render(content.blocks(case))

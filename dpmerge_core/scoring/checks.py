@@ -1,0 +1,65 @@
+"""Warnings that come from running the models. They concern accuracy, and leave ε as it is."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from dpmerge_core.common.display import listing
+from dpmerge_core.common.errors import Notice
+from dpmerge_core.portfolio.model import Model
+from dpmerge_core.scoring import metrics, scores
+from dpmerge_core.scoring.scorer import Scorer
+from dpmerge_core.scoring.scores import Score
+
+
+def about_models(scorer: Scorer, models: Sequence[Model]) -> list[Notice]:
+    measured = [model for model in scorer.measured() if model in models]
+    found = []
+    if poor := [model.name for model in measured if _near_chance(scorer, model)]:
+        message = (
+            f"{listing(poor)}: hardly better than guessing on this data. The usual cause is inputs "
+            "that are not prepared as in training (scaling, column order, activation or label "
+            "order); the other is too much noise. ε is not affected."
+        )
+        found.append(Notice("near_chance", message))
+    if guessed := [m.name for m in measured if scorer.runner([m]).setup(m).network.guessed]:
+        message = (
+            f"{listing(guessed)}: a CNN's tensors do not tell its strides, padding or pooling, so "
+            "dpmerge took the usual layout that scores best. Check it under the assumptions, and "
+            "put it in the layers column to confirm or correct it. ε is not affected."
+        )
+        found.append(Notice("guessed_layers", message))
+    return found
+
+
+@lru_cache(maxsize=128)
+def _near_chance(scorer: Scorer, model: Model) -> bool:
+    found = scorer.predictions((model,), (1.0,))
+    if not found.classes:
+        return -metrics.rmse(found).value > 0.98 * float(found.truth.std())
+    chance = 1 / np.count_nonzero(np.bincount(found.truth))
+    balanced = metrics.balanced_accuracy(found).value
+    return bool(chance < 1 and balanced < chance + min(0.03 + 0.03 * (chance < 0.3), chance))
+
+
+def about_average(scorer: Scorer, models: Sequence[Model], score: Score) -> list[Notice]:
+    singles = scorer.measured()
+    if len(models) < 2 or not set(models) <= singles.keys():
+        return []
+    worst = min((singles[model] for model in models), key=lambda single: single.value)
+    loss = scores.gain(worst, score)
+    if loss.value <= (loss.margin or 0.0) or scorer.runner(models).setup(models[0]).network.linear:
+        return []
+    message = (
+        f"The average of {listing(model.name for model in models)} scores worse than each of them. "
+        "Networks that began from different starting weights, or drifted far apart in training, do "
+        "not average well. Pick one at "
+        "random (RS), or fine-tune them from one pretrained start with independent noise. ε is not "
+        "affected."
+    )
+    return [Notice("different_starts", message)]
+
+
+def forget() -> None:
+    _near_chance.cache_clear()

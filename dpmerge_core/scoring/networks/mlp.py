@@ -1,0 +1,64 @@
+"""Recognises linear models and MLPs by their tensors."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice, pairwise
+
+from dpmerge_core.common.display import listing
+from dpmerge_core.scoring import Unscorable
+from dpmerge_core.scoring.networks import Network, Shapes, layers, natural
+from dpmerge_core.scoring.networks.layers import Layer
+
+
+def infer(shapes: Shapes, activation: str | None) -> Network | None:
+    """None where the tensors are not those of linear layers alone."""
+    found = {
+        key.removesuffix("weight"): shape
+        for key, shape in shapes.items()
+        if key.split(".")[-1] == "weight" and len(shape) == 2
+    }
+    biases = {f"{layer}bias": shape[:1] for layer, shape in found.items()}
+    if not found or any(
+        key.removesuffix("weight") not in found and biases.get(key) != shape
+        for key, shape in shapes.items()
+    ):
+        return None
+    order = in_running_order(found)
+    sizes = " → ".join(map(str, [found[order[0]][1], *(found[layer][0] for layer in order)]))
+    names = ", ".join(layer.rstrip(".") for layer in order)
+    text = (
+        f"a linear model, {sizes}"
+        if len(order) == 1
+        else f"an MLP, {sizes} ({names}), with {activation}"
+    )
+    return layers.network(stack(order, activation), shapes, text)
+
+
+def stack(order: list[str], activation: str | None) -> list[Layer]:
+    chain = [Layer("Linear", prefix=order[0])]
+    for prefix in order[1:]:
+        chain += [layers.activation(activation), Layer("Linear", prefix=prefix)]
+    return chain
+
+
+def in_running_order(found: Shapes) -> list[str]:
+    """Key order is the order of declaration or of the alphabet, so the widths decide."""
+
+    def chains(start: list[str], left: list[str]) -> Iterator[list[str]]:
+        if not left:
+            yield start
+        for layer in left:
+            if next(budget, None) and (not start or found[layer][1] == found[start[-1]][0]):
+                yield from chains([*start, layer], [other for other in left if other != layer])
+
+    # Among layers of equal width, the first chain found follows the numbers in their names.
+    budget = iter(range(1, 100_000))
+    numbered = len({re.sub(r"\d+", "", layer) for layer in found}) == 1
+    given = sorted(found, key=natural) if numbered else list(found)
+    if all(found[a][0] == found[b][1] for a, b in pairwise(given)):
+        return given
+    if len(found) <= 200 and (chain := list(islice(chains([], sorted(found, key=natural)), 1))):
+        return chain[0]
+    raise Unscorable(
+        f"its layers ({listing(layer.rstrip('.') for layer in found)}) do not form one chain."
+    )

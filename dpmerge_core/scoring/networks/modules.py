@@ -1,0 +1,82 @@
+"""Runs a checkpoint's tensors in an nn.Module that the operator or a library built."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import nn
+
+from dpmerge_core.common.display import listing
+from dpmerge_core.reading.checkpoints.tensors import Tensors, unwrapped
+from dpmerge_core.scoring import Unscorable, lora
+from dpmerge_core.scoring.networks import Network, Shapes, common_prefix
+
+
+def with_group_norm(module: nn.Module, shapes: Shapes) -> nn.Module:
+    """Repeats ModuleValidator.fix where the checkpoint shows that training used it."""
+    end = "running_mean"
+    scales = tuple(f"{k.removesuffix(end)}weight" for k in module.state_dict() if k.endswith(end))
+    if not any(key.endswith(scales) for key in shapes) or any(key.endswith(end) for key in shapes):
+        return module
+    from opacus.validators import ModuleValidator
+
+    return ModuleValidator.fix(module.train())
+
+
+def network(
+    module: nn.Module,
+    shapes: Shapes,
+    description: str,
+    *,
+    preloaded: Collection[str] = (),
+    arguments: Callable[[torch.Tensor], dict[str, torch.Tensor]] | None = None,
+    **facts: Any,
+) -> Network:
+    """`preloaded` names tensors that the checkpoint may lack: the module has the real ones."""
+    state = module.eval().float().state_dict(keep_vars=True)
+    own = {lora.plain_name(unwrapped(key)): key for key in state if not lora.is_spare(key)}
+    root = common_prefix(shapes)
+    roots = [root[: at + 1] for at in range(len(root)) if root[at] == "."]
+    root = max(["", *roots], key=lambda r: sum(key.removeprefix(r) in own for key in shapes))
+    tied = defaultdict(list)
+    for key, tensor in state.items():
+        tied[id(tensor)].append(key)
+    sources: dict[str, str] = {}
+    for key, shape in shapes.items():
+        mine = own.get(key.removeprefix(root))
+        if mine is None and key.endswith("position_ids"):
+            continue
+        if mine is None or tuple(state[mine].shape) != shape:
+            fault = f"no {key}" if mine is None else f"another shape for {key}"
+            raise Unscorable(f"{description} has {fault}.")
+        sources |= dict.fromkeys(tied[id(state[mine])], key)
+    if missing := [key for key in own.values() if key not in sources and key not in preloaded]:
+        raise Unscorable(f"{description} needs {listing(missing, 3)}, which the file lacks.")
+    aliases = {root + name: tied[id(state[key])] for name, key in own.items()}
+    kept = {root + n: state[k].detach() for n, k in own.items() if k not in sources}
+    first = next((key for key, tensor in state.items() if tensor.ndim > 1), "")
+    for key, tensor in state.items():
+        if lora.is_spare(key):
+            # The updates arrive folded into the weights.
+            tensor.data = torch.zeros_like(tensor)
+        elif key in sources and isinstance(tensor, nn.Parameter):
+            tensor.data = torch.empty(0)
+    # functional_call swaps the module's tensors while it runs.
+    lock = threading.Lock()
+
+    def forward(tensors: Tensors, x: torch.Tensor) -> torch.Tensor:
+        given = {mine: t for key, t in tensors.items() for mine in aliases.get(key, ())}
+        args, keywords = ((), arguments(x)) if arguments else ((x,), {})
+        with lock:
+            output = torch.func.functional_call(module, given, args, keywords, tie_weights=False)
+        output = getattr(output, "logits", output)
+        return output[0] if isinstance(output, tuple | list) else output
+
+    layer = module.get_submodule(first.rpartition(".")[0])
+    found: dict[str, Any] = {"takes_ids": isinstance(layer, nn.Embedding)}
+    convolution = next((m for m in module.modules() if isinstance(m, nn.Conv2d)), None)
+    if convolution is not None:
+        found["channels"] = convolution.in_channels
+    return Network(forward, description, preloaded=kept, **found | facts)

@@ -1,0 +1,198 @@
+"""Runs single and merged weights over the validation data."""
+
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.flop_counter import FlopCounterMode
+
+from dpmerge_core.accounting import figures
+from dpmerge_core.common import progress
+from dpmerge_core.common.display import listing, quoted
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.portfolio.model import Model, Portfolio
+from dpmerge_core.reading.checkpoints.tensors import Tensors
+from dpmerge_core.reading.validation.examples import Validation
+from dpmerge_core.scoring import Unscorable, assembly, averaging, labels, lora
+from dpmerge_core.scoring.compatibility import SETTINGS
+from dpmerge_core.scoring.inputs import Inputs, Rows
+from dpmerge_core.scoring.metrics import Predictions
+from dpmerge_core.scoring.networks import Network, choice, cnn, layers
+
+_KEEP_BYTES = 512 * 2**20
+_LAYOUT_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Setup:
+    network: Network
+    inputs: Inputs
+
+
+class Runner:
+    def __init__(self, portfolio: Portfolio, data: Validation, group: str | None) -> None:
+        self.portfolio, self.data, self.group = portfolio, data, group
+        self.all_rows = np.arange(len(data.x))
+        small = sum(m.file.stat().st_size for m in portfolio.models if m.file) <= _KEEP_BYTES
+        self._load = cache(_in_memory) if small else averaging.load
+        self._truth = cache(lambda outputs, names: labels.truth(data, outputs, names))
+        self._kind = cache(self._kind_of)
+        self._setups: dict[object, Setup] = {}
+        self._singles: dict[Model, NDArray[np.float32]] = {}
+        self._operations: dict[object, int] = {}
+        self._setting_up = threading.Lock()
+        self.notes: dict[Model, str] = {}
+
+    def _kind_of(self, model: Model) -> object:
+        """Equal for models that run the same way."""
+        settings = model.training.stated(*SETTINGS)
+        return hash((*assembly.shapes(model, self.portfolio).items(), repr(settings)))
+
+    def setup(self, model: Model) -> Setup:
+        assert model.file
+        with self._setting_up, _about(model.name):
+            if self._kind(model) not in self._setups:
+                network = choice.network_for(
+                    assembly.shapes(model, self.portfolio), model.training,
+                    self.portfolio.factories, lambda: self._small_cnn(model),
+                )  # fmt: skip
+                inputs = Inputs(self.data, network, model.training, self.group, model.file.name)
+                self._setups[self._kind(model)] = Setup(network, inputs)
+        return self._setups[self._kind(model)]
+
+    def _small_cnn(self, model: Model) -> Network | None:
+        """Of the usual layouts that fit, the one that scores best with the least noisy model."""
+        shapes, training = assembly.shapes(model, self.portfolio), model.training
+        if not (channels := cnn.channels(shapes)):
+            return None
+        blank = Network(lambda tensors, x: x, "", channels=channels)
+        inputs = Inputs(self.data, blank, training, self.group, model.name)
+        size = inputs.shape[-2], inputs.shape[-1]
+        layouts = cnn.layouts(shapes, training.activation, training.norm_groups, size)
+        if not layouts:
+            raise Unscorable(
+                f"no usual CNN layout fits it to {size[0]}×{size[1]} images. Set the layers "
+                "column, such as: Conv2d(stride=1, padding=1), ReLU, MaxPool2d(2), "
+                "Flatten, Linear.",
+                ("layers",),
+            )
+        alike = (m for m in self.portfolio.models if self._kind(m) == self._kind(model))
+        judge = max(alike, key=lambda m: figures.of_steps(m.steps, 1e-5).epsilon or 0.0)
+        tensors = assembly.tensors([judge], [1.0], self.portfolio, {}, self._load)
+        rows = self.data.shuffled[:_LAYOUT_ROWS]
+
+        def merit(network: Network) -> float:
+            outputs = _forward(Setup(network, inputs), tensors, rows, "Trying CNN layouts…")
+            return self._predictions(judge, network, outputs, rows).rough_merit()
+
+        networks = (layers.network(chain, shapes, layers.describe(chain)) for chain in layouts)
+        return replace(max(networks, key=merit), guessed=True)
+
+    def effort(self, models: Sequence[Model]) -> tuple[float, float]:
+        """Rough seconds for one average: a fixed part, and a part for each row."""
+        shapes = lora.shapes_of(models[0]).values()
+        if self.is_linear(models):
+            return 1e-4, 5e-9 * len(models) * min(shape[0] for shape in shapes) + 5e-8
+        if self._kind(models[0]) not in self._operations:
+            setup = self.setup(models[0])
+            tensors = assembly.tensors(
+                models[:1], [1.0], self.portfolio, setup.network.preloaded, self._load
+            )
+            with FlopCounterMode(display=False) as counter:
+                _forward(setup, tensors, self.all_rows[:1], "")
+            self._operations[self._kind(models[0])] = counter.get_total_flops() + 100 * math.prod(
+                setup.inputs.shape
+            )
+        fixed = 3e-4 + len(models) * sum(2e-5 + 2e-9 * math.prod(shape) for shape in shapes)
+        return fixed, 3e-7 + self._operations[self._kind(models[0])] / 4e10
+
+    def is_linear(self, models: Sequence[Model]) -> bool:
+        """Whether the outputs of their average are the average of their outputs."""
+        types = {t.dtype for m in models if m.checkpoint for t in m.checkpoint.tensors.values()}
+        return self.setup(models[0]).network.linear and types <= {"torch.float32", "torch.float64"}
+
+    def predict(
+        self, models: Sequence[Model], weights: Sequence[float], rows: Rows | None = None
+    ) -> Predictions:
+        """What the average of `models` says of the given rows, or of all."""
+        setup = [self.setup(model) for model in models][0]  # noqa: RUF015
+        rows = self.all_rows if rows is None else rows
+        if len(models) == 1 or self.is_linear(models):
+            part = slice(None) if rows is self.all_rows else rows
+            terms = (
+                np.float32(w) * self._single(m)[part] for m, w in zip(models, weights, strict=True)
+            )
+            outputs = sum(terms, next(terms))
+        else:
+            outputs = self._run(models, weights, rows)
+        found = self._predictions(models[0], setup.network, outputs, rows)
+        notes = [f"Run as {setup.network.description}.", *setup.inputs.notes, found.note]
+        if len(models) == 1:
+            adapted = lora.is_adapted(models[0])
+            notes += ["Its LoRA updates are added to the weights."] * adapted
+            self.notes[models[0]] = " ".join(filter(None, notes))
+        return found
+
+    def _single(self, model: Model) -> NDArray[np.float32]:
+        if (outputs := self._singles.get(model)) is None:
+            outputs = self._run([model], [1.0], self.all_rows)
+            if len(self._singles) * outputs.nbytes < _KEEP_BYTES:
+                self._singles[model] = outputs
+        return outputs
+
+    def _run(
+        self, models: Sequence[Model], weights: Sequence[float], rows: Rows
+    ) -> NDArray[np.float32]:
+        setup, names = self.setup(models[0]), listing(model.name for model in models)
+        with _about(names):
+            preloaded = setup.network.preloaded
+            tensors = assembly.tensors(models, weights, self.portfolio, preloaded, self._load)
+            return _forward(setup, tensors, rows, f"Scoring {names}…")
+
+    def _predictions(
+        self, model: Model, network: Network, outputs: NDArray[np.float32], rows: Rows
+    ) -> Predictions:
+        named = self.data.labels.dtype.kind == "U"
+        classes = model.training.classes or network.classes if named else None
+        truth, names, note = self._truth(outputs.shape[1], classes)
+        return Predictions(outputs, truth if rows is self.all_rows else truth[rows], names, note)
+
+
+def _in_memory(model: Model) -> Tensors:
+    """Copies, since a mapped file may be replaced while it is kept."""
+    return {key: tensor.clone() for key, tensor in averaging.load(model).items()}
+
+
+@contextmanager
+def _about(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Unscorable as why:
+        raise Unscorable(f"{name} cannot be run: {why.reason}", why.needs, why.command) from None
+
+
+def _forward(setup: Setup, tensors: Tensors, rows: Rows, doing: str) -> NDArray[np.float32]:
+    size, parts = setup.inputs.batch_size, []
+    for start in progress.track(range(0, len(rows), size), doing):
+        x = setup.inputs.batch(rows[start : start + size])
+        try:
+            with torch.no_grad():
+                parts.append(setup.network.forward(tensors, x).reshape(len(x), -1).float().numpy())
+        except InputError:
+            raise
+        except Exception as error:
+            raise Unscorable(
+                f"as {quoted(setup.network.description)} it fails on inputs of shape "
+                f"{tuple(x.shape[1:])} ({str(error).strip()[:160]}).",
+                ("input_shape", "resize", "layers"),
+            ) from None
+    outputs = np.concatenate(parts)
+    if not np.isfinite(outputs).all():
+        raise Unscorable("its outputs overflow on this data. Check the inputs' scaling.")
+    return outputs

@@ -1,0 +1,146 @@
+"""Scores single models and averages on the validation data, and remembers the results."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.portfolio.model import Model, Portfolio
+from dpmerge_core.reading.validation.examples import Validation
+from dpmerge_core.scoring import Unscorable
+from dpmerge_core.scoring.metrics import METRICS, Metric, Predictions
+from dpmerge_core.scoring.scores import Score
+
+if TYPE_CHECKING:
+    from dpmerge_core.scoring.runner import Runner
+
+_QUICK_SECONDS = 0.025
+_ESTIMATE_SECONDS = 0.04
+_FEWEST_ROWS = 64
+
+
+class Scorer:
+    def __init__(self, portfolio: Portfolio, validation: Validation | None) -> None:
+        self.portfolio, self.validation = portfolio, validation
+        self._singles: dict[Model, Score | Unscorable | InputError] = {}
+        self.predictions = lru_cache(maxsize=2)(self._predictions)
+        self.average = lru_cache(maxsize=8)(self._average)
+
+    def runner(self, models: Sequence[Model]) -> "Runner":
+        if missing := [model.name for model in models if not model.file]:
+            raise Unscorable(f"{missing[0]} has no checkpoint file.")
+        if (data := self.validation) is None:
+            raise Unscorable("There is no validation data.")
+        # A subgroup column matters to the runner only where it could be taken for an input.
+        group = data.group if data.group in data.features else None
+        return _runner_for(self.portfolio, data.origin or data, group)
+
+    @cached_property
+    def metrics(self) -> list[Metric]:
+        """Those that suit the task."""
+        for model in self.portfolio.models:
+            with suppress(Unscorable, InputError):
+                regression = not self.predictions((model,), (1.0,)).classes
+                return [one for one in METRICS.values() if (one.key == "rmse") == regression]
+        return [METRICS["accuracy"]]
+
+    @cached_property
+    def metric(self) -> Metric:
+        chosen = self.validation and self.validation.metric
+        return METRICS[chosen] if chosen else self.metrics[0]
+
+    def _measured(self, model: Model) -> Score | Unscorable | InputError:
+        if model not in self._singles:
+            try:
+                self._singles[model] = self._average((model,), (1.0,))
+            except (Unscorable, InputError) as reason:
+                self._singles[model] = type(reason)(*reason.args)
+        return self._singles[model]
+
+    def single(self, model: Model) -> Score:
+        """Measured where it can be; else the table's own figure."""
+        found = self._measured(model)
+        if isinstance(found, Score):
+            return found
+        stated = model.training.accuracy if self.metric.key == "accuracy" else None
+        if isinstance(found, Unscorable) and stated is not None:
+            return Score(stated)
+        raise type(found)(*found.args)
+
+    def singles(self) -> dict[Model, Score]:
+        """The models that have a score."""
+        found = {}
+        for model in self.portfolio.models:
+            with suppress(Unscorable, InputError):
+                found[model] = self.single(model)
+        return found
+
+    def measured(self) -> dict[Model, Score]:
+        return {m: score for m, score in self.singles().items() if score.influence is not None}
+
+    def misfits(self) -> list[InputError]:
+        """How the validation data fails to fit some of the models."""
+        return [e for m in self.portfolio.models if isinstance(e := self._measured(m), InputError)]
+
+    def unscored(self) -> dict[Model, Unscorable]:
+        """Why models that have a file cannot be run."""
+        files = [model for model in self.portfolio.models if model.file and self.validation]
+        return {m: why for m in files if isinstance(why := self._measured(m), Unscorable)}
+
+    def how_run(self, model: Model) -> str:
+        measured = isinstance(self._measured(model), Score)
+        return self.runner([model]).notes.get(model, "") if measured else ""
+
+    @cached_property
+    def halves(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """The rows that choose LC weights, and the rows that are held out to report on."""
+        assert self.validation
+        tuning, held_out = np.array_split(self.validation.shuffled, 2)
+        return tuning, held_out
+
+    def is_quick(self, models: Sequence[Model]) -> bool:
+        """Whether their average can be scored on all the data between two frames of a drag."""
+        if len(models) < 2 or not set(models) <= self.measured().keys():
+            return True
+        fixed, each = self.runner(models).effort(models)
+        return fixed + each * sum(map(len, self.halves)) < _QUICK_SECONDS
+
+    def estimate(self, models: tuple[Model, ...], weights: tuple[float, ...]) -> Score:
+        """From a fixed subsample, less the luck that the single models have on it."""
+        runner = self.runner(models)
+        size = max(_FEWEST_ROWS, int(_ESTIMATE_SECONDS / runner.effort(models)[1]))
+        rows = runner.data.shuffled[:size]
+        found = self.metric.of(runner.predict(models, weights, rows)).value
+        for model, weight in zip(models, weights, strict=True):
+            there = self.metric.of(runner.predict([model], [1.0], rows)).value
+            found += weight * (self.single(model).value - there)
+        return Score(float(np.clip(found, *((0, 1) if self.metric.sign > 0 else (-np.inf, 0)))))
+
+    def _predictions(self, models: tuple[Model, ...], weights: tuple[float, ...]) -> Predictions:
+        return self.runner(models).predict(models, weights)
+
+    def _average(self, models: tuple[Model, ...], weights: tuple[float, ...]) -> Score:
+        found = self.predictions(models, weights)
+        return self.metric.of(found)
+
+
+@lru_cache(maxsize=4)
+def _runner_for(portfolio: Portfolio, data: Validation, group: str | None) -> "Runner":
+    from dpmerge_core.scoring.runner import Runner
+
+    return Runner(portfolio, data, group)
+
+
+@lru_cache(maxsize=8)
+def scorer_for(portfolio: Portfolio, validation: Validation | None) -> Scorer:
+    return Scorer(portfolio, validation)
+
+
+def forget() -> None:
+    """Drops all that is held in memory of anyone's models and data."""
+    scorer_for.cache_clear()
+    _runner_for.cache_clear()

@@ -1,0 +1,1 @@
+"""What training scripts call. It imports no Streamlit."""

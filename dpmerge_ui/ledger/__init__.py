@@ -1,0 +1,1 @@
+"""The Ledger page's parts."""

@@ -1,0 +1,179 @@
+"""The Ledger page's forms."""
+
+from collections.abc import Callable
+from datetime import date
+from typing import Any
+
+import streamlit as st
+
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.ledger import commands, planning
+from dpmerge_core.ledger.dataset import Dataset
+from dpmerge_core.ledger.store import Ledger
+from dpmerge_core.portfolio.units import same_unit
+from dpmerge_core.steps import Run
+from dpmerge_ui.shell import words
+
+_SAMPLINGS = ("poisson", "shuffle", "full")
+
+
+def _submitted(label: str, enter: Callable[[], object]) -> None:
+    if st.form_submit_button(label, type="primary"):
+        try:
+            enter()
+        except InputError as error:
+            words.fail([str(error)])
+        else:
+            st.rerun()
+
+
+def _run_inputs(key: str, like: Run | None) -> dict[str, Any]:
+    phase = like.phases[-1] if like and like.phases else None
+    with st.container(horizontal=True):
+        return {
+            "noise_multiplier": st.number_input(
+                "Noise σ",
+                0.0,
+                None,
+                float(phase.noise_multiplier) if phase else None,
+                format="%g",
+                key=f"{key}:σ",
+            ),
+            "sample_rate": st.number_input(
+                "Sampling rate q",
+                0.0,
+                1.0,
+                float(phase.sample_rate) if phase else None,
+                format="%g",
+                key=f"{key}:q",
+            ),
+            "steps": st.number_input(
+                "Steps", 1, 10**9, like.length if like and phase else None, key=f"{key}:T"
+            ),
+            "sampling": st.selectbox(
+                "Sampling", _SAMPLINGS, int(bool(like and like.shuffled)), key=f"{key}:sampling"
+            ),
+        }
+
+
+def planner(ledger: Ledger, dataset: Dataset, like: Run | None) -> None:
+    assert dataset.budget
+    st.markdown("**Would a new run fit?**")
+    run = _run_inputs(f"plan:{dataset.name}", like)
+    if same_unit(dataset.budget.unit, "person"):
+        run["records_per_person"] = st.number_input(
+            "Records a person (1 if each is clipped as one)", 1, 10_000, like.group if like else 1
+        )
+    if None in run.values():
+        return
+    try:
+        fit = planning.check(ledger.read(), dataset.name, **run)
+    except InputError as error:
+        words.fail([str(error)])
+        return
+    today = date.today()
+    year, month = divmod(today.year * 12 + today.month - 1 + min(fit.repeats, 1200), 12)
+    monthly = (
+        f"Releasing such a run each month from now, {fit.repeats:,} fit, and the one in "
+        f"{date(year, month + 1, 1):%B %Y} is refused."
+    )
+    monthly = (
+        "Monthly releases of such a run would fit for over a century."
+        if fit.repeats >= 1200
+        else monthly
+    )
+    fresh = " A run on a new part alone starts with a whole budget." * bool(dataset.budget.parts)
+    (st.success if fit.fits else st.error)(
+        words.plain(f"{fit.message} {monthly * fit.fits}{fresh}")
+    )
+
+
+def budget_form(ledger: Ledger, name: str, dataset: Dataset | None, unit: str) -> None:
+    old = dataset.budget if dataset else None
+    with st.form(f"budget:{name}", border=False):
+        with st.container(horizontal=True):
+            epsilon = st.number_input(
+                "Budget ε", 0.0, None, old.epsilon if old else 3.0, format="%g"
+            )
+            delta = st.number_input("δ", 0.0, 1.0, old.delta if old else 1e-5, format="%g")
+            unit = st.text_input("For one", old.unit if old else unit)
+        parts = st.text_input(
+            "Disjoint parts, if any",
+            placeholder="e.g. 2026-11; 2026-12",
+            help="No person may be in two of them. Each has the whole budget.",
+        )
+        with st.container(horizontal=True):
+            earlier = tuple(
+                st.number_input(
+                    f"Earlier releases' total {letter}",
+                    0.0,
+                    value=value,
+                    format="%g",
+                    help="Those known only by an (ε, δ). They are taken off the budget first.",
+                )
+                for letter, value in zip(
+                    "εδ",
+                    (old.earlier_epsilon, old.earlier_delta) if old else (0.0, 0.0),
+                    strict=True,
+                )
+            )
+        reason = st.text_input("Why it changes") if old else None
+        listed = [part for part in parts.split(";") if part.strip()]
+        _submitted(
+            "Change the budget" if old else "Register the budget",
+            lambda: commands.register(
+                ledger,
+                name,
+                epsilon=epsilon,
+                delta=delta,
+                unit=unit,
+                parts=listed,
+                earlier=[(earlier[0], earlier[1])],
+                reason=reason,
+            ),
+        )
+
+
+def outside_form(ledger: Ledger, dataset: Dataset) -> None:
+    with st.form(f"outside:{dataset.name}", border=False):
+        note = st.text_input("What was released")
+        run = _run_inputs(f"outside:{dataset.name}", None)
+        st.caption("Or, if its steps are not known, its guarantee:")
+        with st.container(horizontal=True):
+            claim = {
+                key: st.number_input(key, 0.0, None, None, format="%g")
+                for key in ("rho", "epsilon", "delta")
+            }
+        parts = (
+            st.multiselect("Parts (none is all)", dataset.budget.parts)
+            if dataset.budget and dataset.budget.parts
+            else []
+        )
+        given: dict[str, Any] = claim if run["noise_multiplier"] is None else run
+        if dataset.budget and same_unit(dataset.budget.unit, "person"):
+            given["records_per_person"] = st.number_input(
+                "Records a person (1 if the figure is for a person)", 1, 10_000, None
+            )
+        _submitted(
+            "Record it",
+            lambda: commands.add_outside(
+                ledger,
+                dataset.name,
+                planning.run_from("The outside release", **given),
+                note=note,
+                parts=parts,
+                per_person=bool(given.get("records_per_person")),
+            ),
+        )
+
+
+def correction_form(ledger: Ledger, dataset: Dataset) -> None:
+    with st.form(f"correction:{dataset.name}", border=False):
+        number = st.selectbox("Entry", [entry.number for entry in reversed(dataset.entries)])
+        reason = st.text_input("What is wrong with it")
+        void = st.checkbox(
+            "Withdraw it", help="Only an outside release or a logged run. The entry itself stays."
+        )
+        _submitted(
+            "Add the correction", lambda: commands.correct(ledger, number, reason=reason, void=void)
+        )

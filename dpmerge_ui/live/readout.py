@@ -1,0 +1,193 @@
+"""What the sliders and tiles show for a merge, as plain text. A drag and a rerun both use it."""
+
+import hashlib
+from decimal import Decimal
+from typing import Any
+
+from dpmerge_core.accounting.figures import EpsilonBounds
+from dpmerge_core.common.display import listing, show_epsilon, show_share
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.formats.workspace import Settings
+from dpmerge_core.ledger.state import LedgerState
+from dpmerge_core.merging.certified import own_figure
+from dpmerge_core.merging.evaluation import STEPWISE_CAVEAT, best_single, evaluate, score_of
+from dpmerge_core.merging.merge import Merge
+from dpmerge_core.portfolio.model import Portfolio
+from dpmerge_core.release.decision import decide
+from dpmerge_core.report import risks
+from dpmerge_core.scoring import Unscorable, scores
+from dpmerge_core.scoring.scorer import Scorer
+from dpmerge_core.workspace import weights
+
+EPSILON_HELP = (
+    "ε (epsilon) limits how much any one record can affect the model. Smaller is more private. "
+    "Certified means that it is a proven upper bound. PLD and RDP are two ways to compute that "
+    "bound, so the smaller counts. All figures are rounded up."
+)
+_DRAWN_BEFORE = (
+    "You have drawn from these models with other weights, so this pick earns no discount. "
+)
+_AWAITED, _ESTIMATED, _EXACT = range(3)
+
+Tile = dict[str, Any]
+
+
+def both(figure: EpsilonBounds) -> str:
+    return f"PLD {show_epsilon(figure.pld)} · RDP {show_epsilon(figure.rdp)}"
+
+
+def sliders(portfolio: Portfolio, settings: Settings) -> list[dict[str, Any]]:
+    free = settings.weights.keys() - set(settings.locked)
+    return [
+        {
+            "weight": settings.weights.get(name),
+            "position": weights.position_of(settings.weights.get(name, 0.0), settings.method),
+            "text": f"{Decimal(show_share(min(settings.weights.get(name, 0.0), 1))[:-1]):f}",
+            "locked": name in settings.locked,
+            "movable": name in free and len(free) > 1,
+        }
+        for name in portfolio.names
+    ]
+
+
+def reading(
+    scorer: Scorer, settings: Settings, ledger: LedgerState, effort: str = "quick"
+) -> dict[str, Any]:
+    """`effort` is what a slow network's score may cost: 'quick', 'estimate' or 'exact'."""
+    portfolio, delta = scorer.portfolio, settings.delta
+    merge = weights.merge_from(settings, portfolio)
+    facts = (id(scorer), merge, settings.target, delta, settings.basis, len(ledger.facts))
+    found = {"key": hashlib.sha256(repr(facts).encode()).hexdigest(), "method": settings.method}
+    try:
+        if merge is None:
+            raise InputError("Tick at least one model.")
+        # Without the validation data, whose score may have to wait.
+        decision = decide(evaluate(portfolio, merge, delta=delta), ledger)
+    except InputError as error:
+        tiles = {
+            "certified": "Certified privacy",
+            "score": scorer.metric.title,
+            "side": "Step-wise estimate",
+        }
+        blank = {key: _tile(label, "", "n/a") for key, label in tiles.items()}
+        return {**found, **blank, "rank": _EXACT, "sentence": str(error), "failed": True}
+    certified, stepwise = decision.figure, decision.proposed.stepwise
+    lottery, repeated = decision.proposed.is_lottery, decision.draw.repeated
+    plotted = stepwise if settings.basis == "stepwise" and stepwise.finite else certified
+    rank, score = _score(scorer, merge, settings, lottery, effort)
+    return {
+        **found,
+        "rank": rank,
+        "certified": _certified(portfolio, certified, settings, lottery and not repeated),
+        "score": score,
+        "side": _worst_outcome(portfolio, merge, delta)
+        if lottery
+        else _stepwise(stepwise, settings),
+        "across": plotted.epsilon if certified.finite else None,
+        "sentence": _DRAWN_BEFORE * repeated + risks.of_merge(portfolio, *decision.covered).sentence
+        if certified.finite
+        else _why_no_figure(portfolio, certified, settings),
+        "failed": not certified.finite,
+    }
+
+
+def _tile(
+    label: str, help: str, value: str | None, foot: str = "", verdict: str = "", tone: str = ""
+) -> Tile:
+    return {
+        "label": label,
+        "help": help,
+        "value": value,
+        "foot": foot,
+        "verdict": verdict,
+        "tone": tone,
+    }
+
+
+def _certified(
+    portfolio: Portfolio, figure: EpsilonBounds, settings: Settings, lottery: bool
+) -> Tile:
+    label = f"Certified privacy{' of the draw' * lottery}, for one {portfolio.protected}"
+    if figure.epsilon is None:
+        return _tile(label, EPSILON_HELP, "No guarantee")
+    within = figure.within(settings.target)
+    return _tile(
+        label,
+        EPSILON_HELP,
+        f"ε {show_epsilon(figure.epsilon)}",
+        f"{both(figure)} · at δ = {settings.delta:g}",
+        f"{'✓ within' if within else '✗ over'} {settings.target:g}",
+        "good" if within else "bad",
+    )
+
+
+def _score(
+    scorer: Scorer, merge: Merge, settings: Settings, lottery: bool, effort: str
+) -> tuple[int, Tile]:
+    metric, (models, shares) = scorer.metric, merge.chosen(scorer.portfolio)
+    label = f"{metric.title}, expected" if lottery else metric.title
+    help = (
+        f"{metric.meaning} The gain is over the best single model within the target, with its 95% "
+        "interval. Weights that were chosen on this data score a little higher on it than on "
+        "new data."
+    )
+    try:
+        if effort != "exact" and not lottery and not scorer.is_quick(models):
+            foot = "From a sample, until all the data is scored."
+            if effort == "quick":
+                return _AWAITED, _tile(label, help, None, foot, tone="rough")
+            value = scorer.estimate(models, shares).value
+            return _ESTIMATED, _tile(label, help, f"≈ {metric.show(value)}", foot, tone="rough") | {
+                "height": value
+            }
+        score = score_of(scorer, merge)
+    except (Unscorable, InputError) as why:
+        return _EXACT, _tile(
+            label, str(why), "n/a", f"{str(why).partition('. ')[0][:90].rstrip('.')}."
+        )
+    single = best_single(scorer, settings.target, settings.delta)
+    if score.influence is None:
+        foot = "From the runs table, not measured."
+    elif single is None:
+        foot = "No single model is within the target."
+    elif models == (single[0],):
+        foot = "The best single model within the target."
+    else:
+        gain = metric.show_gain(scores.gain(score, single[1]))
+        foot = f"{gain} vs {single[0].name} alone ({metric.show(single[1].value)})"
+    return _EXACT, _tile(label, help, metric.show(score.value), foot) | {"height": score.value}
+
+
+def _stepwise(figure: EpsilonBounds, settings: Settings) -> Tile:
+    label, help = "Step-wise estimate", f"{STEPWISE_CAVEAT} Quote the certified ε."
+    # A presentation leaves it out, unless the plot shows it.
+    tone = "technical" if settings.basis == "certified" else ""
+    if figure.epsilon is None:
+        return _tile(label, help, "", f"Not available. {figure.note}", tone=tone)
+    return _tile(
+        label, help, f"ε {show_epsilon(figure.epsilon)}", both(figure), "· not a guarantee", tone
+    )
+
+
+def _worst_outcome(portfolio: Portfolio, merge: Merge, delta: float) -> Tile:
+    models, chances = merge.chosen(portfolio)
+    own = [own_figure(model, delta).epsilon for model in models]
+    at = max(range(len(own)), key=lambda i: float("inf") if own[i] is None else own[i] or 0.0)
+    help = (
+        "The certified ε describes the draw. The file that you ship is one of the inputs, with "
+        "that model's own ε. A step-wise estimate applies only to averaging."
+    )
+    foot = f"If {models[at].name} is drawn: a chance of {show_share(chances[at])}"
+    return _tile("Least private outcome", help, f"ε {show_epsilon(own[at])}", foot)
+
+
+def _why_no_figure(portfolio: Portfolio, certified: EpsilonBounds, settings: Settings) -> str:
+    usable = [
+        m.name for m in portfolio.models if own_figure(m, settings.delta).within(settings.target)
+    ]
+    instead = (
+        f"You can still ship {listing(usable)} unmerged"
+        if usable
+        else "No single model is within the target either"
+    )
+    return f"{certified.note} {instead}."

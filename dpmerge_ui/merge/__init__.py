@@ -1,0 +1,1 @@
+"""The Merge page's parts."""

@@ -1,0 +1,124 @@
+"""The plot as a control, and the merges that were pinned for comparison."""
+
+import json
+from typing import Any
+
+import streamlit as st
+
+from dpmerge_core.common.display import show_epsilon
+from dpmerge_core.formats.workspace import Settings
+from dpmerge_core.merging.evaluation import Evaluation
+from dpmerge_core.merging.merge import Merge
+from dpmerge_core.report import frontier_table
+from dpmerge_core.workspace import pins, weights
+from dpmerge_core.workspace.store import Workspace
+from dpmerge_ui.live import component
+from dpmerge_ui.merge import controls, pareto
+from dpmerge_ui.shell import state, words
+from dpmerge_ui.shell.state import Loaded
+
+
+def pinned(space: Workspace, loaded: Loaded, settings: Settings) -> dict[str, Evaluation]:
+    return {
+        name: state.decision_on(space, loaded, settings, merge).evaluation
+        for name, merge in pins.merges(settings, loaded.portfolio).items()
+    }
+
+
+def _edit(settings: Settings, change: Any, *arguments: object) -> None:
+    space = state.workspace()
+    change(controls.stored(space, settings), *arguments)
+    space.save()
+
+
+def plot(
+    space: Workspace, loaded: Loaded, settings: Settings, evaluation: Evaluation | None, height: int
+) -> None:
+    figure = pareto.figure(
+        loaded.scorer, settings, evaluation, pinned(space, loaded, settings), space.ledger.read()
+    )
+    if figure is None:
+        st.info(
+            "The plot needs scores. Add validation data, or an accuracy column, on the Models page."
+        )
+        return
+
+    def load(point: str | None) -> None:
+        if point:
+            method, shares = json.loads(point)
+            _edit(
+                settings, weights.load, Merge(method or settings.method, shares), loaded.portfolio
+            )
+
+    data = {
+        "figure": figure.to_json(),
+        "dark": list(pareto.DARK.items()),
+        # A zoom is kept for as long as this stays the same.
+        "axes": f"{id(loaded.scorer)} {figure.layout.xaxis.type}",
+        "height": height,
+        "alt": f"{loaded.scorer.metric.title} against ε, for the models and their merges",
+    }
+    component.mount("plot", data, load=load)
+
+
+def pin_button(loaded: Loaded, settings: Settings) -> None:
+    st.button(
+        "Pin",
+        icon=":material/keep:",
+        help="Keep this merge on the plot, and compare it in a table below.",
+        on_click=_edit,
+        args=(settings, pins.add, loaded.portfolio),
+        disabled=len(settings.pins) >= pins.MOST,
+    )
+
+
+def frontier_download(space: Workspace, loaded: Loaded, settings: Settings) -> None:
+    st.download_button(
+        "Frontier as CSV",
+        lambda: frontier_table.as_csv(
+            loaded.scorer, settings.delta, settings.basis, space.ledger.read()
+        ),
+        "frontier.csv",
+        "text/csv",
+        icon=":material/download:",
+        on_click="ignore",
+        help="It describes models that you may not release, so keep it internal.",
+    )
+
+
+def comparison(space: Workspace, loaded: Loaded, settings: Settings) -> None:
+    found, metric = pinned(space, loaded, settings), loaded.scorer.metric
+    if not settings.pins:
+        return
+    lines = [
+        f"| Pinned | Merge | Certified ε | Step-wise estimate | {metric.title} (95% interval) |",
+        "|---|---|--:|--:|--:|",
+    ]
+    for name, one in found.items():
+        verdict = ":green[✓]" if one.certified.within(settings.target) else ":red[✗]"
+        score = (
+            one.score
+            and f"{metric.show(one.score.value)} :gray[({metric.show_interval(one.score)})]"
+        )
+        lines.append(
+            f"| **{words.plain(name)}** | {words.plain(one.merge.describe(one.portfolio))} | "
+            f"{show_epsilon(one.certified.epsilon)} {verdict} | "
+            f"{show_epsilon(one.stepwise.epsilon)} | {score or 'n/a'} |"
+        )
+    st.markdown("\n".join(lines))
+    with st.container(horizontal=True, gap="xsmall"):
+        for name, one in found.items():
+            st.button(
+                f"Load {words.plain(name)}",
+                on_click=_edit,
+                args=(settings, weights.load, one.merge, loaded.portfolio),
+            )
+        for pin in settings.pins:
+            st.button(
+                f"Unpin {words.plain(pin.name)}",
+                type="tertiary",
+                on_click=_edit,
+                args=(settings, pins.remove, pin.name),
+            )
+    if gone := [pin.name for pin in settings.pins if pin.name not in found]:
+        st.caption(words.plain(f"Not shown, since its models have changed: {', '.join(gone)}."))

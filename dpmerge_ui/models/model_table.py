@@ -1,0 +1,152 @@
+"""The Models page's two tables: the metadata to edit, and what follows from it."""
+
+from collections import defaultdict
+from typing import Any
+
+import pandas as pd
+import streamlit as st
+
+from dpmerge_core.common.display import listing, show_epsilon
+from dpmerge_core.formats.rows import Row
+from dpmerge_core.merging.certified import own_figure
+from dpmerge_core.portfolio.describing import describe_run
+from dpmerge_core.portfolio.model import Model
+from dpmerge_core.reading.tables.columns import COLUMNS
+from dpmerge_core.scoring import checks
+from dpmerge_core.workspace.store import Workspace
+from dpmerge_ui.shell import words
+from dpmerge_ui.shell.state import Loaded
+
+_USUAL = {
+    "name": "A label of your choice.",
+    "file": "The uploaded checkpoint. Without one, ε still works.",
+    "noise_multiplier": "σ. An Opacus checkpoint brings its own.",
+    "sample_rate": "q. Or give batch_size and dataset_size.",
+    "steps": "T. Or give epochs.",
+    "sampling": "poisson (Opacus's default), full or shuffle.",
+    "max_grad_norm": "The clip norm. For the step-wise estimate.",
+    "learning_rate": "For the step-wise estimate.",
+    "optimizer": "sgd, adam, … For the step-wise estimate.",
+    "activation": "For networks with hidden layers: relu, tanh, gelu, …",
+    "parent": "The name of the model that this one was fine-tuned or resumed from.",
+    "run_id": "The same for checkpoints of one run.",
+}
+_RESEEDING = """\
+torch.manual_seed(0)  # the same start for every run, so that the models average well
+model = build_model()
+torch.seed()          # then fresh noise and batches, from the operating system
+model, optimizer, loader = PrivacyEngine().make_private(module=model, ...)"""
+
+
+def reset_editor() -> None:
+    st.session_state["editor_round"] = st.session_state.get("editor_round", 0) + 1
+
+
+def editor(space: Workspace) -> None:
+    """Saves any edit to the workspace."""
+    key = f"editor:{st.session_state.get('editor_round', 0)}"
+    # The editor keeps its edits relative to the rows that it was first given.
+    if key not in st.session_state:
+        st.session_state["editor_rows"] = space.state.rows
+    start: list[Row] = st.session_state["editor_rows"]
+    slot = st.container()
+    with st.container(horizontal=True, vertical_alignment="center"):
+        everything = st.toggle(
+            "All columns", help="Adds batch_size, epochs, seed, a claimed ε, and more."
+        )
+        if st.button(
+            "Undo", icon=":material/undo:", type="tertiary", disabled=not space.state.previous_rows
+        ):
+            space.undo()
+            reset_editor()
+            st.rerun()
+    # A seed is a secret, so it shows only on request.
+    filled = {name for row in space.state.rows for name in row.cells} - {"seed"}
+    shown = [
+        *_USUAL,
+        *(name for name in COLUMNS if name not in _USUAL and (everything or name in filled)),
+    ]
+    config: dict[str, Any] = {
+        name: st.column_config.TextColumn(help=_USUAL.get(name)) for name in COLUMNS
+    }
+    frame = pd.DataFrame([row.cells for row in start], columns=list(COLUMNS), dtype="string")
+    edited = slot.data_editor(
+        frame,
+        key=key,
+        num_rows="dynamic",
+        hide_index=True,
+        column_order=shown,
+        column_config=config,
+        placeholder="",
+    )
+    rows = []
+    for record in edited.to_dict("records"):
+        cells = {
+            name: value.strip()
+            for name, value in record.items()
+            if isinstance(value, str) and value.strip()
+        }
+        if cells:
+            rows.append(next((row for row in start if row.cells == cells), Row("The table", cells)))
+    seen = st.session_state.get(f"{key}:seen", start)
+    st.session_state[f"{key}:seen"] = rows
+    # Only an edit made here is saved, so a stale tab cannot overwrite a newer table by itself.
+    if rows not in (seen, space.state.rows):
+        space.set_rows(rows)
+
+
+def summary(loaded: Loaded, delta: float) -> None:
+    singles, metric = loaded.scorer.singles(), loaded.scorer.metric
+    heading = f"| Model | ε by PLD | ε by RDP | {metric.title} (95% interval) | Training |"
+    lines = [heading, "|---|--:|--:|--:|---|"]
+    for model in loaded.portfolio.models:
+        figure, score = own_figure(model, delta), singles.get(model)
+        accuracy = "n/a"
+        if score:
+            accuracy = f"{metric.show(score.value)} :gray[({metric.show_interval(score)})]"
+        cells = [
+            f"**{words.plain(model.name)}**",
+            show_epsilon(figure.pld),
+            show_epsilon(figure.rdp),
+            accuracy,
+            words.plain(_training(model)),
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    st.markdown("\n".join(lines))
+    st.caption(
+        words.plain(
+            f"For one {loaded.portfolio.protected}, at δ = {delta:g}, rounded up, with all "
+            "ancestors counted. Both are upper bounds, so the smaller counts."
+        )
+    )
+
+
+def _training(model: Model) -> str:
+    run = model.run
+    if run is None:
+        return (
+            "a dpmerge export"
+            if model.steps and not model.training.public_only
+            else "public data only"
+        )
+    text = describe_run(run) + " (assumed)" * model.sampling_assumed
+    return f"{text}, after {model.ancestors[-1]}" if model.ancestors else text
+
+
+def warnings(loaded: Loaded) -> None:
+    portfolio = loaded.portfolio
+    notices = portfolio.notices_about(portfolio.models)
+    notices += checks.about_models(loaded.scorer, portfolio.models)
+    words.warn(notice.message for notice in notices)
+    if any(notice.code in ("shared_noise", "guessable_seed") for notice in notices):
+        with st.expander("How to retrain with one start and independent noise"):
+            st.code(_RESEEDING)
+
+
+def assumptions(loaded: Loaded, delta: float) -> None:
+    holders = defaultdict(list)
+    for model in loaded.portfolio.models:
+        notes = (*model.assumptions, own_figure(model, delta).note, loaded.scorer.how_run(model))
+        for note in filter(None, notes):
+            holders[note].append(model.name)
+    words.bullets(f"{listing(names, 64)}: {note}" for note, names in holders.items())

@@ -1,0 +1,121 @@
+"""The Risk page's parts."""
+
+from collections.abc import Mapping
+
+import pandas as pd
+import plotly.graph_objects as go
+import streamlit as st
+
+from dpmerge_core.accounting import risk
+from dpmerge_core.formats.assessment import MOST_ROWS, Baseline
+from dpmerge_core.report import charts, comparison, risks
+from dpmerge_core.report.risks import Risk
+from dpmerge_core.workspace.store import Workspace
+from dpmerge_ui.shell import editors, plots, state
+from dpmerge_ui.shell.proposal import Proposal
+
+
+def icon_array(count: int, colour: str) -> None:
+    dots = "".join(
+        f'<circle cx="{at % 50 * 10 + 5}" cy="{at // 50 * 10 + 5}" '
+        + (f'r="4.4" fill="{colour}"/>' if at < count else 'r="2.6" fill="#999" opacity="0.45"/>')
+        for at in range(risks.CROWD)
+    )
+    picture = (
+        '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 500 200" width="1000" '
+        f'height="400">{dots}</svg>'
+    )
+    st.image(picture, width="stretch", alt=f"{count} of {risks.CROWD} dots are marked")
+
+
+def harm_inputs(space: Workspace) -> None:
+    st.caption(
+        "Each one's chance without the model, in percent. The values to start with are only "
+        "examples."
+    )
+    for key, (name, meaning, usual) in risks.HARMS.items():
+
+        def change(space: Workspace, percent: float | None, key: str = key) -> None:
+            if percent:
+                space.state.assessment.harms[key] = percent / 100
+
+        now = max(round(100 * space.state.assessment.harms.get(key, usual), 12), 1e-9)
+        st.number_input(
+            f"**{name}**: {meaning.lower()}",
+            1e-9,
+            100.0,
+            format="%g",
+            **state.bound(f"harm:{key}", now, change),
+        )
+
+
+def trade_off(each: Mapping[str, Risk]) -> None:
+    plot = go.Figure()
+    for at, (name, one) in enumerate(each.items()):
+        plots.line(plot, charts.RATES, [one.rate(rate) for rate in charts.RATES], name, at)
+    plots.line(plot, charts.RATES, charts.RATES, "Guessing", color="gray", dash="dot", width=1.5)
+    plot.update_traces(hovertemplate="At most %{y:.2%} at %{x:.2%} false alarms")
+    plots.show(
+        plot,
+        "The attacker's trade-off curve",
+        xaxis={"title": "Outsiders wrongly accused", **plots.RATE_AXIS},
+        yaxis={"title": "Members recognised, at most", **plots.RATE_AXIS},
+    )
+
+
+def profile(each: Mapping[str, Risk], delta: float) -> None:
+    plot = go.Figure()
+    for at, (name, one) in enumerate(each.items()):
+        shown = one.deltas > delta / 1000
+        plots.line(plot, risk.EPSILONS[shown][::4], one.deltas[shown][::4], name, at)
+    plot.add_hline(delta, line={"color": "gray", "dash": "dot", "width": 1.5})
+    plots.show(
+        plot,
+        "δ against ε",
+        xaxis_title="ε",
+        yaxis={"title": "δ", "type": "log", "exponentformat": "e"},
+        showlegend=True,
+    )
+
+
+def baseline_editor(now: Proposal, compared: comparison.Comparison) -> None:
+    metric = now.loaded.scorer.metric
+    scale, group_scale = 100 if metric.percent else 1, 100 if metric.sign > 0 else 1
+    st.caption(
+        "Such as 'local data only' or 'not private'. Give "
+        f"{metric.title}{' in percent' * metric.percent}, on the same validation data."
+    )
+    columns = {f"group {at}": group for at, group in enumerate(compared.groups)}
+    start = [
+        {"name": one.name, "score": one.score and one.score * scale}
+        | {key: one.groups[g] * group_scale for key, g in columns.items() if g in one.groups}
+        for one in now.space.state.assessment.baselines
+    ]
+    config = {
+        "name": st.column_config.TextColumn("Baseline", max_chars=200),
+        "score": st.column_config.NumberColumn(
+            metric.title, min_value=0, max_value=scale if metric.sign > 0 else 1e12
+        ),
+        **{
+            key: st.column_config.NumberColumn(
+                g, min_value=0, max_value=100 if metric.sign > 0 else 1e12
+            )
+            for key, g in columns.items()
+        },
+    }
+    frame = pd.DataFrame(start, columns=list(config)).astype(
+        dict.fromkeys(config, float) | {"name": "string"}
+    )
+    if (
+        rows := editors.rows(f"baselines:{now.space.state.source}:{compared.groups}", frame, config)
+    ) is not None:
+        now.space.state.assessment.baselines = [
+            Baseline(
+                row.get("name", "A baseline"),
+                row["score"] / scale if "score" in row else None,
+                {g: row[key] / group_scale for key, g in columns.items() if key in row},
+            )
+            for row in rows[:MOST_ROWS]
+        ]
+        now.space.save()
+        st.rerun()

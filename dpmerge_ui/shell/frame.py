@@ -1,0 +1,102 @@
+"""What surrounds every page: navigation, the workspace cookie, and the last word on errors."""
+
+from pathlib import Path
+
+import streamlit as st
+from starlette.datastructures import MutableHeaders
+from starlette.requests import HTTPConnection
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from dpmerge_core.common import progress
+from dpmerge_core.common.display import escape_markdown
+from dpmerge_core.common.errors import InputError, Refused
+from dpmerge_core.workspace.store import is_token, new_token
+from dpmerge_ui.shell import state
+from dpmerge_ui.shell.state import COOKIE
+
+_YEAR = 365 * 24 * 3600
+
+
+_PAGES = ("Models", "Merge", "Risk", "Report", "Export", "Ledger", "Audit", "Learn", "Workspace")
+_TECHNICAL = ("Ledger", "Audit", "Workspace")
+# The theme has no setting for where a widget sits, or for a size that changes.
+_SWITCH = (
+    ".st-key-presenting_switch { position: fixed; top: 1.1rem; right: 3.5rem; z-index: 999991; "
+    "width: auto; }"
+)
+_LARGE = """html { font-size: 18px; }
+.st-key-technical, .st-key-goals, .dp-lock, [data-tone=technical]
+{ display: none !important; }
+.dp-tiles:has([data-tone=technical]) { grid-template-columns: 1fr 1fr; }"""
+
+
+def run(pages: Path) -> None:
+    st.set_page_config(page_title="dpmerge", page_icon="⚖️", layout="wide")
+    frame = st.container(gap=None)
+    bar = frame.empty()
+    try:
+        with progress.reported_to(lambda done, text: bar.progress(done, escape_markdown(text))):
+            with frame.container(gap=None):
+                presenting = _presenting_switch()
+            listed = [
+                st.Page(
+                    pages / f"{title.lower()}.py",
+                    title=title,
+                    default=title == "Merge",
+                    visibility="hidden" if presenting and title in _TECHNICAL else "visible",
+                )
+                for title in _PAGES
+            ]
+            with frame.container():
+                st.navigation(listed, position="top").run()
+    except (InputError, Refused) as error:
+        st.error(escape_markdown(str(error)))
+    bar.empty()
+
+
+def _presenting_switch() -> bool:
+    with st.container(key="presenting_switch"):
+        on = st.toggle(
+            "Present",
+            help="Hides the technical controls, and enlarges the rest.",
+            **state.bound(
+                "presenting",
+                state.workspace().state.presenting,
+                lambda s, new: setattr(s.state, "presenting", new),
+            ),
+        )
+    st.html(f"<style>{_SWITCH}{_LARGE * on}</style>")
+    return on
+
+
+def show_error(error: Exception) -> bool:
+    st.error(
+        "dpmerge hit a fault of its own. Your files and settings are kept. "
+        "The details are in the terminal that started the app."
+    )
+    return True
+
+
+class WorkspaceCookie:
+    """Gives each browser an unguessable token. Unlike a URL, it never shows on a projector."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_cookie(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                token = HTTPConnection(scope).cookies.get(COOKIE)
+                # A cached page is only revalidated, so its answer has no content type.
+                page = "text/html" in HTTPConnection(scope).headers.get("accept", "")
+                if page or (scope["path"].endswith("host-config") and not is_token(token)):
+                    # Lax, so that a link from another site brings the token and gets no new one.
+                    headers.append(
+                        "set-cookie",
+                        f"{COOKIE}={token if is_token(token) else new_token()}; "
+                        f"Path=/; Max-Age={_YEAR}; HttpOnly; SameSite=Lax",
+                    )
+            await send(message)
+
+        await self.app(scope, receive, send_with_cookie if scope["type"] == "http" else send)

@@ -1,0 +1,178 @@
+"""The state that the pages share: the user's workspace, and what is computed from it."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import streamlit as st
+
+from dpmerge_core import api
+from dpmerge_core.common import storage
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.demos import recipes
+from dpmerge_core.formats.workspace import Settings
+from dpmerge_core.frontier import combination, selection
+from dpmerge_core.merging.evaluation import evaluate
+from dpmerge_core.merging.merge import Merge
+from dpmerge_core.portfolio.model import Portfolio
+from dpmerge_core.reading import folders
+from dpmerge_core.reading.factories import factory_from
+from dpmerge_core.reading.validation.examples import Validation, load_validation
+from dpmerge_core.release import reused_seeds
+from dpmerge_core.release.decision import Decision, Request, decide
+from dpmerge_core.scoring import checks, compatibility, scorer
+from dpmerge_core.scoring.scorer import Scorer, scorer_for
+from dpmerge_core.workspace import copying, packing, store
+from dpmerge_core.workspace.store import OWN, Workspace
+from dpmerge_ui.live import routes
+
+COOKIE = "dpmerge_workspace"
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """The portfolio on show. `validation` is None where the data cannot be used with it."""
+
+    portfolio: Portfolio
+    problems: tuple[str, ...] = ()
+    validation: Validation | None = None
+    validation_error: InputError | None = None
+    # The data as it was read, even where it fits no model.
+    data: Validation | None = None
+
+    @property
+    def scorer(self) -> Scorer:
+        return scorer_for(self.portfolio, self.validation)
+
+
+def workspace() -> Workspace:
+    if "workspace_name" not in st.session_state:
+        token = st.context.cookies.get(COOKIE)
+        name = str(token) if store.is_token(token) else store.new_token()
+        if launched := os.environ.get("DPMERGE_PORTFOLIO"):
+            # A workspace of its own, so that what the user uploaded earlier stays as it is.
+            name += "-" + _launch_id(launched)
+        st.session_state["workspace_name"] = name
+        if launched and not (fresh := Workspace(name)).state_file.exists():
+            with st.spinner("Opening your portfolio…"):
+                copying.import_portfolio(fresh, Path(launched))
+    return Workspace(st.session_state["workspace_name"])
+
+
+@lru_cache(maxsize=1)
+def _launch_id(launched: str) -> str:
+    """Changes with the portfolio's files, so that edits show at the next start."""
+    path = Path(launched)
+    described: object = None
+    watched = [path]
+    if path.suffix.lower() not in (".zip", packing.SUFFIX):
+        base, rows, _ = folders.discover(path)
+        files = [folders.locate(base, r.cells["file"], path) for r in rows if "file" in r.cells]
+        files += [folders.validation_in(base), *(f.with_suffix(".json") for f in files if f)]
+        described, watched = rows, [file for file in files if file and file.exists()]
+    stamps = [storage.stamp(file) for file in watched]
+    return hashlib.sha256(repr((launched, described, stamps)).encode()).hexdigest()[:12]
+
+
+def load(space: Workspace) -> Loaded:
+    state, chosen = space.state, space.scoring
+    with st.spinner("Reading the models and the data…"):
+        if state.source != OWN:
+            folder = recipes.cached_demo(state.source)
+            loaded, file, label, public = _demo(folder), folder / "validation.csv", None, True
+        else:
+            files = (p for p in sorted(space.files.rglob("*")) if p.name != "runs.csv")
+            stamps = [(path.name, storage.stamp(path)) for path in files if path.is_file()]
+            loaded = _own(space.folder.name, repr((state.rows, state.notices, stamps)))
+            marked = reused_seeds.marked(loaded.portfolio, space.ledger.read())
+            loaded = replace(loaded, portfolio=marked)
+            if state.validation_file is None:
+                return loaded
+            file = space.validation_folder / state.validation_file
+            label, public = state.validation_label, state.validation_public
+        data = _validation(file, storage.stamp(file), label)
+        if isinstance(data, InputError):
+            return replace(loaded, validation_error=data)
+        return _scored(loaded, data, public, chosen.metric, chosen.group)
+
+
+@lru_cache(maxsize=len(recipes.DEMOS))
+def _demo(folder: Path) -> Loaded:
+    return Loaded(api.load_portfolio(folder))
+
+
+@lru_cache(maxsize=8)
+def _own(name: str, version: str) -> Loaded:
+    try:
+        draft = Workspace(name).draft()
+    except InputError as error:
+        return Loaded(Portfolio(()), (str(error),))
+    factories = tuple(map(factory_from, json.loads(os.environ.get("DPMERGE_MODELS", "[]"))))
+    portfolio = replace(draft.portfolio, factories=factories)
+    return Loaded(portfolio, tuple(dict.fromkeys(draft.problems.values())))
+
+
+@lru_cache(maxsize=4)
+def _validation(file: Path, stamp: object, label: str | None) -> Validation | InputError:
+    try:
+        return load_validation(file, label=label)
+    except InputError as error:
+        return error.with_traceback(None)
+
+
+@lru_cache(maxsize=8)
+def _scored(
+    loaded: Loaded, read: Validation, public: bool, metric: str | None, group: str | None
+) -> Loaded:
+    try:
+        data = read.chosen(public=public, metric=None, group=group)
+    except InputError:
+        data = read.chosen(public=public, metric=None, group=None)
+    if metric in [one.key for one in scorer_for(loaded.portfolio, data).metrics]:
+        data = data.chosen(public=public, metric=metric, group=data.group)
+    judge = scorer_for(loaded.portfolio, data)
+    misfits = judge.misfits()
+    return replace(
+        loaded,
+        validation=None if misfits and not judge.measured() else data,
+        validation_error=misfits[0] if misfits else None,
+        data=data,
+    )
+
+
+def decision_on(space: Workspace, loaded: Loaded, settings: Settings, merge: Merge) -> Decision:
+    """What every page shows about a merge."""
+    evaluation = evaluate(
+        loaded.portfolio, merge, delta=settings.delta, validation=loaded.validation
+    )
+    return decide(evaluation, space.ledger.read(), Request(settings.target, space.ledger_name))
+
+
+def forget() -> None:
+    """Drops the copies in memory of what is in workspaces. Other users' are read again."""
+    from dpmerge_core.reading.checkpoints import checkpoint
+
+    for cache in (_own, _validation, _scored):
+        cache.cache_clear()
+    for module in (scorer, checks, compatibility, checkpoint, combination, selection, routes):
+        module.forget()
+    for key in st.session_state.keys() - {"workspace_name"}:
+        del st.session_state[key]
+
+
+def bound(key: str, value: object, on_change: Callable[[Workspace, Any], object]) -> dict[str, Any]:
+    """Arguments that tie a widget to the workspace, which outlives page switches and refreshes."""
+    if key not in st.session_state or st.session_state[key] != value:
+        st.session_state[key] = value
+
+    def changed() -> None:
+        space = workspace()
+        on_change(space, st.session_state[key])
+        space.save()
+
+    return {"key": key, "on_change": changed}
