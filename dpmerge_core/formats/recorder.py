@@ -4,6 +4,8 @@ import re
 import secrets
 
 VERSION = 1
+# A header with this key has a history that was measured, and not read from an accountant.
+WATCHED = "dpmerge_watched"
 _PREFIX = "recorded-"
 
 

@@ -43,6 +43,11 @@ class Training:
     lr_schedule: str | None = None
     optimizer: str | None = None
     momentum: float | None = None
+    weight_decay: float | None = None
+    dampening: float | None = None
+    loss_function: str | None = None
+    averaged_iterates: bool | None = None
+    frozen_head: bool | None = None
     # A claimed guarantee
     epsilon: float | None = None
     delta: float | None = None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from dpmerge_core.common import storage
 from dpmerge_core.merging.outcomes import Outcome
 from dpmerge_core.portfolio.model import Model
-from dpmerge_core.reading.checkpoints import companions
+from dpmerge_core.reading.checkpoints import adapter_settings
 from dpmerge_core.scoring import lora
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def _adapter_config(models: Sequence[Model], shapes: lora.Shapes) -> dict[str, A
         return None
     assert first.file
     given, rank, alone = (
-        companions.adapter_config(first.file),
+        adapter_settings.adapter_config(first.file),
         max(layers.values()),
         len(models) == 1,
     )

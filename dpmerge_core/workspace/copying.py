@@ -8,7 +8,7 @@ from pathlib import Path
 from dpmerge_core.common import storage
 from dpmerge_core.formats.workspace import Scoring
 from dpmerge_core.reading import certificates, folders, model_files
-from dpmerge_core.reading.checkpoints import companions
+from dpmerge_core.reading.checkpoints import adapter_settings, companions
 from dpmerge_core.reading.folders import folded
 from dpmerge_core.reading.validation.examples import load_validation
 from dpmerge_core.reading.validation.table import NoLabelColumn
@@ -82,7 +82,7 @@ def import_portfolio(workspace: Workspace, path: Path) -> None:
 def copy_companions(file: Path, target: Path) -> None:
     pairs = [
         (companions.sidecar_of(file), companions.sidecar_of(target) or target.with_suffix(".json")),
-        (companions.adapter_config_path(file), companions.adapter_config_path(target)),
+        (adapter_settings.adapter_config_path(file), adapter_settings.adapter_config_path(target)),
     ]
     for source, copy in pairs:
         if source and copy and source.is_file():

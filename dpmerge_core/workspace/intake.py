@@ -13,7 +13,7 @@ from dpmerge_core.common.display import listing, quoted
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.rows import Row
 from dpmerge_core.reading import archive, certificates, folders
-from dpmerge_core.reading.checkpoints import companions
+from dpmerge_core.reading.checkpoints import adapter_settings, companions
 from dpmerge_core.reading.folders import folded
 from dpmerge_core.reading.tables import runs_table
 from dpmerge_core.reading.validation.examples import TABLES, load_validation
@@ -125,7 +125,7 @@ class _Intake:
             self.contents.checkpoints
         )
         sidecars, unused = [], self.contents.validation[1:]
-        configs = {companions.adapter_config_path(path) for path in self.contents.checkpoints}
+        configs = {adapter_settings.adapter_config_path(path) for path in self.contents.checkpoints}
         for path in self.contents.others:
             suffix = path.suffix.lower()
             paired = folded(str(path.with_suffix(""))) in {folded(str(stem)) for stem in stems}

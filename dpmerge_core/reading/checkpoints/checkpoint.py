@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from dpmerge_core.common import limits, storage
 from dpmerge_core.common.display import quoted
 from dpmerge_core.common.errors import InputError
+from dpmerge_core.formats import recorder
 from dpmerge_core.formats.rows import Row
 from dpmerge_core.reading.checkpoints import arguments
 from dpmerge_core.reading.checkpoints.checkpoint_info import Checkpoint, TensorFacts
@@ -23,7 +24,7 @@ from dpmerge_core.reading.tables.columns import parse_history
 from dpmerge_core.steps import Phase
 
 _CHUNK = 2**17
-_NOT_METADATA = ("format", "dpmerge_version")
+_NOT_METADATA = ("format", "dpmerge_version", recorder.WATCHED)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -59,6 +60,7 @@ def _read(path: Path, stamp: object) -> Checkpoint:
         epochs_done=arguments.counter(saved, "epoch", "currentepoch"),
         steps_done=arguments.counter(saved, "globalstep"),
         notices=tuple(notices),
+        watched=isinstance(header, Mapping) and recorder.WATCHED in header,
         class_sums=_class_sums(weights),
     )
 

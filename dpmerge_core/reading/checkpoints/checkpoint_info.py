@@ -25,6 +25,7 @@ class Checkpoint:
     # Safetensors metadata, the optimizer's settings, and the script's saved arguments.
     rows: tuple[Row, ...] = ()
     notices: tuple[Notice, ...] = ()
+    watched: bool = False  # whether its history was measured as it trained
     resumed_from: str | None = None
     epochs_done: float = 0
     steps_done: float = 0
