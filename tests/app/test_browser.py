@@ -356,3 +356,30 @@ def test_a_click_right_after_a_move_is_not_lost_and_a_stale_tab_exports_nothing(
         tick(other, "A")
         page.get_by_role("button", name="Export", exact=True).click()
         expect(page.get_by_text("nothing was exported")).to_be_visible()
+
+
+def test_a_demos_draw_affects_no_other_visitor_and_can_be_reset(url):
+    def pick_at_random(page):
+        page.get_by_text("Pick one at random (RS)").click()
+        expect(tile(page, "certified")).to_contain_text("of the draw")
+        settle(page)
+
+    with visitor(url) as page:
+        pick_at_random(page)
+        go(page, "Export")
+        page.get_by_role("button", name="Draw once and export").click()
+        expect(page.get_by_text("It is entry 1 in the ledger")).to_be_visible()
+        go(page, "Merge")
+        drag(page, "A", 0.9)
+        expect(page.get_by_text("this pick earns no discount")).to_be_visible()
+        other = page.context.browser.new_context().new_page()
+        other.goto(url)
+        pick_at_random(other)
+        drag(other, "A", 0.9)
+        settle(other)
+        expect(tile(other, "certified")).to_contain_text("of the draw")
+        go(page, "Ledger")
+        page.get_by_role("button", name="Reset it").click()
+        expect(page.get_by_text("Nothing is recorded for this dataset yet")).to_be_visible()
+        go(page, "Merge")
+        expect(tile(page, "certified")).to_contain_text("of the draw")

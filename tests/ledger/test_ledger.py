@@ -17,7 +17,7 @@ import dpmerge
 from dpmerge import InputError, Merge, Refused, ledger
 from dpmerge_core.ledger import commands, log, planning, store
 from dpmerge_core.ledger.dataset import UNNAMED
-from dpmerge_core.release import weights as weight_files
+from dpmerge_core.release import folder as folder_of_export
 from dpmerge_core.workspace import copying
 from dpmerge_core.workspace.store import Workspace
 
@@ -214,7 +214,7 @@ def test_the_recorder_logs_runs_until_they_are_released(tmp_path):
 
 def attempt(folder, at, barrier=None, killed=False):
     if killed:
-        weight_files.write = lambda *args: os._exit(9)
+        folder_of_export.publish = lambda *args: os._exit(9)
     found = dpmerge.load_portfolio(folder)
     if barrier:
         barrier.wait()
@@ -264,8 +264,10 @@ def test_a_killed_export_is_recorded_and_its_retry_is_free(tmp_path, home, proce
     assert processes[1](home, [(tmp_path, None, None, True)]) == [9]
     before = store.installation().verify()
     assert len(before) == 2 and not list(tmp_path.glob(".out*/public"))
+    assert list(tmp_path.glob(".outNone/.partial-*/public/model.pt"))
     release = dpmerge.export(found, Merge("rs", [1, 1]), tmp_path / ".outNone", report=False)
     assert store.installation().verify() == before and release.entry == 2
+    assert sorted(os.listdir(release.folder)) == ["internal", "public"]
     assert before[1].body.fingerprints == (found.models["ab".index(release.drawn)].fingerprint,)
 
 
