@@ -17,7 +17,7 @@ from scipy import optimize, stats
 import dpmerge
 from dpmerge_core.accounting import pld
 from dpmerge_core.merging.certified import certified_figure, own_figure
-from dpmerge_core.merging.outcomes import outcomes_of
+from dpmerge_core.merging.outcomes import guarantee_of, outcomes_of
 
 Phase = tuple[float, float, int]
 PORTFOLIOS = 200
@@ -124,7 +124,7 @@ def one_portfolio(seed: int) -> tuple[float | None, float | None, float]:
     portfolio = portfolio_of(phases)
     ours = certified_figure(portfolio, merge, delta).pld
     outcomes = outcomes_of(portfolio, merge)
-    costs, chances = [outcome.cost for outcome in outcomes], list(outcomes.values())
+    (costs,), chances = guarantee_of(outcomes, 1e-5).costs, list(outcomes.values())
     sets = [[phase] for phase in phases] if merge.method == "rs" else [phases]
 
     def above(theirs: float | None) -> float | None:

@@ -1,10 +1,14 @@
 """A model is a set of noisy steps. These values say what happened; `accounting` prices them."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, get_args
 
 MAX_STEPS = 10**9
+
+# How a run's steps are known, from the weakest evidence to the strongest.
+Evidence = Literal["claimed", "declared", "history", "watched"]
 
 
 @dataclass(frozen=True, order=True)
@@ -107,6 +111,10 @@ class Run:
     rho: float | None = None
     noise_sources: frozenset[str] = frozenset()
     group: int = 1  # how many of the clipped units one person may have
+    parts: frozenset[str] = (
+        frozenset()
+    )  # the disjoint parts of the dataset that it saw; none is all
+    evidence: Evidence = field(default="declared", compare=False)
 
     @property
     def length(self) -> int:
@@ -128,6 +136,26 @@ def union(sets: Iterable[Steps]) -> Steps:
             if run.key not in longest or run.length > longest[run.key].length:
                 longest[run.key] = run
     return tuple(longest.values())
+
+
+def parts_in(sets: Iterable[Steps]) -> list[str]:
+    """The parts that these runs name, in the order in which they come."""
+    return list(dict.fromkeys(p for steps in sets for run in steps for p in sorted(run.parts)))
+
+
+def by_part(sets: Sequence[Steps]) -> list[tuple[Steps, ...]]:
+    """For each part, the runs of each set that saw it. A unit affects only its part's runs."""
+    seen = (
+        tuple(tuple(run for run in steps if part in run.parts or not run.parts) for steps in sets)
+        for part in parts_in(sets)
+    )
+    return list(dict.fromkeys(seen)) or [tuple(sets)]
+
+
+def weakest_evidence(steps: Iterable[Run]) -> Evidence:
+    """No steps at all is a statement that someone typed: that the data was public."""
+    levels: list[Evidence] = [run.evidence if run.phases else "claimed" for run in steps]
+    return min(levels or ["declared"], key=get_args(Evidence).index)
 
 
 def shares_noise(steps: Steps) -> bool:

@@ -6,6 +6,7 @@ from functools import partial
 import streamlit as st
 
 from dpmerge_core.formats.assessment import Assessment, to_json
+from dpmerge_core.portfolio.evidence import sentence
 from dpmerge_core.report import assessment, caveats, content, rendering
 from dpmerge_core.workspace.store import Workspace
 from dpmerge_ui.report import questionnaire
@@ -55,6 +56,7 @@ with right:
                 f"{now.evaluation.merge.describe(now.loaded.portfolio)}. {case.risk.sentence}"
             )
         )
+        st.caption(words.plain(sentence(now.evaluation.evidence)))
     if not case.figure.within(now.settings.target):
         words.warn([f"That is over the target of {now.settings.target:g}. {case.figure.note}"])
     if case.outdated:

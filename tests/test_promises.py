@@ -3,6 +3,7 @@
 import argparse
 import inspect
 import json
+import re
 import shlex
 import shutil
 from operator import attrgetter
@@ -98,6 +99,9 @@ def test_every_command_takes_what_it_took():
 @pytest.mark.parametrize("path", sorted(RELEASE.glob("commands/*")), ids=lambda path: path.stem)
 def test_every_command_prints_what_it_printed(old_ledger, cli, path):
     then = read(path)
+    # Disjoint parts now lower a joint figure. Without them, every value must be what it was.
+    table = Path("runs/runs.csv")
+    table.write_text(re.sub(",(part|jan|feb),", ",", table.read_text()))
     status, out, _ = cli(*shlex.split(then["command"]))
     assert status == then["status"]
     assert_keeps(json.loads(out), then["output"])
@@ -125,7 +129,7 @@ def test_a_bundles_command_repeats_it_for_free(old_ledger, cli, name):
     record = read(RELEASE / "bundles" / name / "internal/record.json")
     assert cli(*shlex.split(record["command"])[1:], "--no-report")[0] == 0
     assert cli("ledger", "show", "--json")[1] == before
-    free = PROSE | {"created", "override"}
+    free = PROSE | {"created", "override", "all_in"}
     assert_keeps(read(Path("export/internal/record.json")), record, free=free)
     free |= {"format_version", "key", "software", "sha256"}
     then = read(RELEASE / "bundles" / name / "public/certificate.json")

@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import groupby
 
 from dpmerge_core.accounting import shifts
-from dpmerge_core.steps import Claim, Phase, Run, Steps, coalesce
+from dpmerge_core.steps import Claim, Phase, Run, Steps, by_part, coalesce
 
 # Below this the privacy loss outgrows a grid. Giving up amplification errs upward.
 LEAST_AMPLIFIED_NOISE = 0.01
@@ -91,6 +91,11 @@ def cost_of(steps: Steps) -> Cost:
         unamplified=unamplified,
         rounding=max((rounding for rounding, _ in merged.values()), default=0.0),
     )
+
+
+def costs_by_part(outcomes: Sequence[Steps]) -> list[tuple[Cost, ...]]:
+    """For each disjoint part, what each outcome costs it. The guarantee is the worst part's."""
+    return list(dict.fromkeys(tuple(map(cost_of, sets)) for sets in by_part(outcomes)))
 
 
 def _for_person(phase: Phase, records: int) -> Mixture:

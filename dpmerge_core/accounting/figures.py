@@ -1,14 +1,14 @@
 """ε by both accountants, for one set of steps or a lottery over several."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
 from dpmerge_core.accounting import pld, profiles, rdp
-from dpmerge_core.accounting.cost import Cost, cost_of
+from dpmerge_core.accounting.cost import Cost, costs_by_part
 from dpmerge_core.accounting.lottery import Mixer
 from dpmerge_core.accounting.profiles import Floats
 from dpmerge_core.common.display import round_up
@@ -78,7 +78,18 @@ def of_lottery(outcomes: Sequence[Steps], chances: Sequence[float], delta: float
     """Random selection: outcome i is released with chance i, and no other."""
     if any(map(shares_noise, outcomes)):
         return EpsilonBounds(note=SHARED_NOISE)
-    return of_costs([cost_of(steps) for steps in outcomes], chances, delta)
+    return worst(of_costs(costs, chances, delta) for costs in costs_by_part(outcomes))
+
+
+def worst(each: Iterable[EpsilonBounds]) -> EpsilonBounds:
+    """A bound for all of these. An accountant that lacks a figure for one has none."""
+    found = list(each)
+
+    def largest(epsilons: list[float | None]) -> float | None:
+        return None if None in epsilons else max(map(or_infinity, epsilons))
+
+    note = " ".join(dict.fromkeys(one.note for one in found if one.note))
+    return EpsilonBounds(largest([f.rdp for f in found]), largest([f.pld for f in found]), note)
 
 
 def of_costs(costs: Sequence[Cost], chances: Sequence[float], delta: float) -> EpsilonBounds:

@@ -1,19 +1,14 @@
 """What a certificate or a report states: all that its ε is computed from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from dpmerge_core.accounting import reference, stepwise
-from dpmerge_core.accounting.cost import Cost, cost_of
+import numpy as np
+
+from dpmerge_core.accounting import figures, reference, risk, stepwise
+from dpmerge_core.accounting.cost import Cost, costs_by_part
 from dpmerge_core.accounting.figures import EpsilonBounds
-from dpmerge_core.steps import Steps
-
-
-def outcome_cost(steps: Steps, one_shot_shares: tuple[float, ...]) -> Cost:
-    """With shares, the runs are one-shot releases, and each has that share of the sensitivity."""
-    if not one_shot_shares:
-        return cost_of(steps)
-    sigmas = (run.phases[0].noise_multiplier / run.group for run in steps)
-    return stepwise.one_shot_cost(list(zip(one_shot_shares, sigmas, strict=True)))
+from dpmerge_core.accounting.profiles import Floats
+from dpmerge_core.steps import Steps, shares_noise
 
 
 @dataclass(frozen=True)
@@ -24,18 +19,38 @@ class Guarantee:
     chances: tuple[float, ...]
     delta: float
     released: int = 0
+    # For an average of one-shot releases: each run's share of the sensitivity.
     one_shot_shares: tuple[float, ...] = ()
     grids: tuple[float | None, ...] = ()
 
     @property
-    def costs(self) -> list[Cost]:
-        return [outcome_cost(steps, self.one_shot_shares) for steps in self.outcomes]
+    def holds(self) -> bool:
+        """Runs with the same noise have no guarantee together."""
+        return not any(map(shares_noise, self.outcomes))
+
+    @property
+    def costs(self) -> list[tuple[Cost, ...]]:
+        """For each disjoint part, what each outcome costs it."""
+        if not self.one_shot_shares:
+            return costs_by_part(self.outcomes)
+        sigmas = (run.phases[0].noise_multiplier / run.group for run in self.outcomes[0])
+        return [(stepwise.one_shot_cost(list(zip(self.one_shot_shares, sigmas, strict=True))),)]
 
     def figure(self) -> EpsilonBounds:
         """Confirmed by dp-accounting."""
-        return reference.confirmed(tuple(self.costs), self.chances, self.delta, self.grids)
+        return figures.worst(
+            reference.confirmed(costs, self.chances, self.delta, self.grids) for costs in self.costs
+        )
 
     def own_figure(self) -> EpsilonBounds:
         """The ε of the released weights, with no credit for the lottery."""
         at = slice(self.released, self.released + 1)
-        return reference.confirmed(tuple(self.costs[at]), (1.0,), self.delta, self.grids[at])
+        return replace(
+            self, outcomes=self.outcomes[at], chances=(1.0,), grids=self.grids[at]
+        ).figure()
+
+    def profile(self) -> Floats:
+        """δ at each of risk.EPSILONS. It is 1 throughout where there is no guarantee."""
+        if not self.holds:
+            return np.ones_like(risk.EPSILONS)
+        return np.max([risk.deltas(costs, self.chances) for costs in self.costs], axis=0)

@@ -14,7 +14,7 @@ from dpmerge_core.common.display import show_epsilon
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.workspace import StoredAudit
 from dpmerge_core.merging.evaluation import Evaluation
-from dpmerge_core.steps import Run, label_of
+from dpmerge_core.steps import Run, by_part, label_of
 
 RUNS = 400_000
 MOST_RUNS = 10_000_000
@@ -115,6 +115,8 @@ def subject(evaluation: Evaluation) -> str:
         for m in models
     )
     text = f"({evaluation.merge.method!r}, {weights}, [{trained}], {evaluation.delta})"
+    if len(by_part(revealed := [model.steps for model in models])) > 1:
+        text += repr([[sorted(run.parts) for run in steps] for steps in revealed])
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 

@@ -12,6 +12,7 @@ from itertools import pairwise
 import numpy as np
 from scipy import special
 
+from dpmerge_core.accounting.figures import DEFAULT_DELTA, of_steps
 from dpmerge_core.accounting.profiles import Floats
 from dpmerge_core.audit import bounds
 from dpmerge_core.common.errors import InputError
@@ -19,7 +20,7 @@ from dpmerge_core.merging.merge import Merge
 from dpmerge_core.merging.outcomes import outcomes_of
 from dpmerge_core.portfolio.metadata import Training
 from dpmerge_core.portfolio.model import Model, Portfolio
-from dpmerge_core.steps import Run, RunKey, split, union
+from dpmerge_core.steps import Run, RunKey, by_part, split, union
 
 ADVERSARIES = {
     "every-step": "a canary at every step",
@@ -68,6 +69,11 @@ class Simulation:
         self._stretches: dict[RunKey, dict[int, Stretch]] = {}
         runs = union(model.steps for model in self.models)
         ancestors = {r.key for m in self.models for r in m.steps if not m.run or r.key != m.run.key}
+        # The canary lies in one part: the one with the largest ε.
+        (seen,) = max(
+            by_part([runs]), key=lambda sets: of_steps(sets[0], DEFAULT_DELTA).epsilon or 0
+        )
+        self._seen = {run.key for run in seen}
         for run in runs:
             if not run.phases:
                 raise InputError(
@@ -100,8 +106,10 @@ class Simulation:
                 else (phase.sample_rate, 1)
             )
             period *= self.every
-            draws[rate, size] += run.group * (
-                math.ceil((at + phase.steps) / period) - math.ceil(at / period)
+            draws[rate, size] += (
+                (run.key in self._seen)
+                * run.group
+                * (math.ceil((at + phase.steps) / period) - math.ceil(at / period))
             )
             at += phase.steps
         return Stretch(

@@ -21,6 +21,7 @@ from dpmerge_core.demos import recipes as demos
 from dpmerge_core.merging.certified import own_figure
 from dpmerge_core.merging.evaluation import Evaluation
 from dpmerge_core.merging.merge import Merge
+from dpmerge_core.portfolio.evidence import WORDS, sentence
 from dpmerge_core.portfolio.model import Portfolio
 from dpmerge_core.reading import folders
 from dpmerge_core.reading.factories import factory_from
@@ -100,6 +101,7 @@ def export(args: Namespace) -> int:
         dataset=args.dataset, override=args.override, report=not args.no_report,
     )  # fmt: skip
     print(f"Certified {_figure(release.certified)} at δ = {args.delta:g}")
+    print(textwrap.fill(sentence(release.evidence), 100))
     if release.drawn:
         print(
             f"The draw picked {release.drawn}. Taken alone, it has "
@@ -167,6 +169,7 @@ def verify(args: Namespace) -> int:
         print("\n".join(f"dpmerge: not verified: {p}" for p in result.problems), file=sys.stderr)
         return 1
     print(f"Verified: certified {_figure(result.certified)} at δ = {result.delta:g}")
+    print(textwrap.fill(sentence(result.evidence), 100))
     print(f"The hash matches for {listing(result.checked)}.")
     return 0
 
@@ -209,6 +212,7 @@ def _print_evaluation(evaluation: Evaluation) -> None:
             f"  {model.name:<{width}}  {show_share(weight):>7}  {_figure(own_figure(model, delta))}"
         )
     print(f"\nCertified  {_figure(evaluation.certified)}, for one {evaluation.portfolio.protected}")
+    print(f"Evidence   {WORDS[evaluation.evidence][0]}")
     if per_record := evaluation.per_record:
         print(f"Per record {_figure(per_record)}")
     if merge.method == "lc":

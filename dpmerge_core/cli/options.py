@@ -86,7 +86,7 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument(
         "--acknowledge", action="append", default=[],
         choices=["stepwise-only", "over-target-draw", "poisson-sampling", "other-dataset",
-                 "changed-metadata", "same-run"],
+                 "changed-metadata", "same-run", "too_little_noise"],
         help="accept a caveat; it is written to the record",
     )  # fmt: skip
 

@@ -17,7 +17,16 @@ from dpmerge_core.accounting.guarantee import Guarantee
 from dpmerge_core.common import limits
 from dpmerge_core.formats.runs import StoredRun
 from dpmerge_core.formats.stored import Epsilon, Stored
-from dpmerge_core.steps import RunKey, Steps, StoredKey
+from dpmerge_core.steps import (
+    Evidence,
+    Run,
+    RunKey,
+    Steps,
+    StoredKey,
+    by_part,
+    parts_in,
+    weakest_evidence,
+)
 
 FORMAT: Final = "dpmerge-certificate"
 VERSION: Final = 2
@@ -34,10 +43,19 @@ class StatedEpsilon(Stored):
         return cls(epsilon=bounds.epsilon, rdp=bounds.rdp, pld=bounds.pld)
 
 
+class CertifiedRun(StoredRun):
+    evidence: Evidence = "declared"  # version 1 does not say
+    parts: Annotated[tuple[str, ...], Field(max_length=limits.RUNS)] | None = None
+
+    def run(self) -> Run:
+        """Without its parts, whose labels mean nothing outside this certificate."""
+        return replace(super().run(), evidence=self.evidence)
+
+
 class StoredOutcome(Stored):
     chance: Annotated[float, Field(gt=0)]
     pld_grid: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None
-    runs: Annotated[tuple[StoredRun, ...], Field(max_length=limits.RUNS)]
+    runs: Annotated[tuple[CertifiedRun, ...], Field(max_length=limits.RUNS)]
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
@@ -75,9 +93,17 @@ class Certificate(Stored):
                 raise ValueError("one_shot_shares needs one share for each one-step run")
         return self
 
+    @pydantic.computed_field  # type: ignore[prop-decorator]
+    @property
+    def evidence(self) -> Evidence:
+        return weakest_evidence(run.run() for outcome in self.outcomes for run in outcome.runs)
+
     def guarantee(self) -> Guarantee:
         return Guarantee(
-            tuple(tuple(run.run() for run in outcome.runs) for outcome in self.outcomes),
+            tuple(
+                tuple(replace(run.run(), parts=frozenset(run.parts or ())) for run in outcome.runs)
+                for outcome in self.outcomes
+            ),
             tuple(outcome.chance for outcome in self.outcomes),
             self.delta,
             self.released_outcome,
@@ -100,14 +126,18 @@ class Certificate(Stored):
 
 
 def outcomes_of(guarantee: Guarantee, keys: dict[RunKey, str]) -> tuple[StoredOutcome, ...]:
-    """`keys` replaces each run's key, which may be the user's own text."""
+    """Run keys and the names of parts may be the user's own text, so both are replaced."""
+    labels = {part: f"part {at}" for at, part in enumerate(parts_in(guarantee.outcomes), 1)}
+    disjoint = len(by_part(guarantee.outcomes)) > 1
+
+    def certified(run: Run) -> CertifiedRun:
+        parts = tuple(sorted(labels[part] for part in run.parts)) if disjoint else ()
+        more = {"evidence": weakest_evidence([run]), "parts": parts or None}
+        return CertifiedRun.of(run, keys[run.key]).model_copy(update=more)
+
+    # Parts can each need a grid of their own. Then `verify` chooses them as the export did.
+    grids = [None if disjoint else pld.grid_for(cost) for cost in guarantee.costs[0]]
     return tuple(
-        StoredOutcome(
-            chance=chance,
-            pld_grid=pld.grid_for(cost),
-            runs=tuple(StoredRun.of(run, keys[run.key]) for run in steps),
-        )
-        for steps, chance, cost in zip(
-            guarantee.outcomes, guarantee.chances, guarantee.costs, strict=True
-        )
+        StoredOutcome(chance=chance, pld_grid=grid, runs=tuple(map(certified, steps)))
+        for steps, chance, grid in zip(guarantee.outcomes, guarantee.chances, grids, strict=True)
     )

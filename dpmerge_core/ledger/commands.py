@@ -21,10 +21,10 @@ from dpmerge_core.formats.ledger import (
 from dpmerge_core.formats.runs import StoredRun
 from dpmerge_core.ledger.budget import best_order
 from dpmerge_core.ledger.charges import Charge
-from dpmerge_core.ledger.dataset import Dataset, name_key
+from dpmerge_core.ledger.dataset import Dataset
 from dpmerge_core.ledger.state import LedgerState
 from dpmerge_core.ledger.store import Ledger
-from dpmerge_core.portfolio.units import same_unit
+from dpmerge_core.portfolio.units import name_key, same_unit
 from dpmerge_core.reading import text
 from dpmerge_core.steps import Run
 

@@ -1,7 +1,6 @@
 """One dataset's budget, spending and receipts."""
 
 import copy
-import unicodedata
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -28,12 +27,6 @@ from dpmerge_core.steps import Run, RunKey, is_prefix
 UNNAMED = "(unnamed dataset)"
 # The demos' datasets have names that begin with this, so that they are never taken for real ones.
 DEMO = "dpmerge demo"
-
-
-def name_key(name: str) -> str:
-    """Letter case, spaces, hyphens and underscores do not make another dataset."""
-    folded = unicodedata.normalize("NFKC", name).casefold()
-    return "".join(char for char in folded if not (char.isspace() or char in "-_"))
 
 
 @dataclass

@@ -35,7 +35,9 @@ class Stretch:
     stop: int
 
     def alone(self) -> Run:
-        return replace(self.run, phases=split(split(self.run.phases, self.stop)[0], self.start)[1])
+        """Without its parts: a charge counts only those that the budget has registered."""
+        phases = split(split(self.run.phases, self.stop)[0], self.start)[1]
+        return replace(self.run, phases=phases, parts=frozenset())
 
     def priced(self) -> Run:
         """A shuffled stretch costs each epoch that it touches, from that epoch's start."""

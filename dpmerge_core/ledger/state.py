@@ -15,7 +15,8 @@ from dpmerge_core.formats.ledger import (
     Released,
     Seed,
 )
-from dpmerge_core.ledger.dataset import Dataset, name_key
+from dpmerge_core.ledger.dataset import Dataset
+from dpmerge_core.portfolio.units import name_key
 
 
 @dataclass

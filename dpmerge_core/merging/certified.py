@@ -1,18 +1,15 @@
 """The certified ε of a model, a merge and a whole portfolio."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
-import numpy as np
-
 from dpmerge_core import steps
-from dpmerge_core.accounting import figures, risk
-from dpmerge_core.accounting.cost import Cost
+from dpmerge_core.accounting import figures
 from dpmerge_core.accounting.figures import EpsilonBounds
 from dpmerge_core.accounting.profiles import Floats
 from dpmerge_core.common.display import listing
 from dpmerge_core.merging.merge import Merge
-from dpmerge_core.merging.outcomes import Outcome, outcomes_of
+from dpmerge_core.merging.outcomes import Outcome, guarantee_of, outcomes_of
 from dpmerge_core.portfolio.model import Model, Portfolio
 
 
@@ -34,26 +31,18 @@ def all_in_figure(portfolio: Portfolio, delta: float) -> EpsilonBounds:
 
 def certified_figure(portfolio: Portfolio, merge: Merge, delta: float) -> EpsilonBounds:
     outcomes = outcomes_of(portfolio, merge)
-    if (lottery := _lottery(tuple(outcomes), delta)) is None:
+    if not (lotteries := _lotteries(tuple(outcomes), delta)):
         return EpsilonBounds(note=figures.SHARED_NOISE)
-    return lottery.figure(list(outcomes.values()))
+    each = [lottery.figure(list(outcomes.values())) for lottery in lotteries]
+    return figures.worst(each) if len(each) > 1 else each[0]
 
 
 def attack_profile(portfolio: Portfolio, merge: Merge) -> Floats:
-    """δ at each of risk.EPSILONS. It is 1 throughout where there is no guarantee."""
-    outcomes = outcomes_of(portfolio, merge)
-    if (costs := _costs(outcomes)) is None:
-        return np.ones_like(risk.EPSILONS)
-    return risk.deltas(costs, list(outcomes.values()))
-
-
-def _costs(outcomes: Iterable[Outcome]) -> tuple[Cost, ...] | None:
-    costs = [outcome.cost for outcome in outcomes]
-    return None if None in costs else tuple(filter(None, costs))
+    return guarantee_of(outcomes_of(portfolio, merge), figures.DEFAULT_DELTA).profile()
 
 
 @lru_cache(maxsize=4)
-def _lottery(outcomes: tuple[Outcome, ...], delta: float) -> figures.Lottery | None:
-    """A drag under RS changes only the chances, so this is found again at each move."""
-    costs = _costs(outcomes)
-    return None if costs is None else figures.lottery(costs, delta)
+def _lotteries(outcomes: tuple[Outcome, ...], delta: float) -> list[figures.Lottery]:
+    """One for each disjoint part. A drag under RS changes only the chances, so they are kept."""
+    any_chances = guarantee_of(dict.fromkeys(outcomes, 1.0), delta)
+    return [figures.lottery(costs, delta) for costs in any_chances.costs if any_chances.holds]

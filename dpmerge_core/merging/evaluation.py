@@ -6,12 +6,13 @@ from typing import Any
 
 from dpmerge_core.accounting import figures
 from dpmerge_core.accounting.figures import EpsilonBounds, json_epsilon
-from dpmerge_core.common.display import listing
+from dpmerge_core.common.display import listing, quoted
 from dpmerge_core.common.errors import Notice
 from dpmerge_core.merging.certified import all_in_figure, certified_figure, joint_figure, own_figure
 from dpmerge_core.merging.merge import Merge
 from dpmerge_core.merging.outcomes import Outcomes, outcomes_of
 from dpmerge_core.merging.pooled import stepwise_figure
+from dpmerge_core.portfolio import noise_check
 from dpmerge_core.portfolio.model import Model, Portfolio
 from dpmerge_core.portfolio.units import unit_key
 from dpmerge_core.reading.validation.examples import Validation
@@ -19,6 +20,7 @@ from dpmerge_core.scoring import Unscorable, checks, compatibility, scores
 from dpmerge_core.scoring.breakdown import Part, breakdown
 from dpmerge_core.scoring.scorer import Scorer, scorer_for
 from dpmerge_core.scoring.scores import Score
+from dpmerge_core.steps import Evidence, by_part, parts_in, weakest_evidence
 
 STEPWISE_CAVEAT = (
     "The step-wise ε is an estimate, not a guarantee: it treats the runs as one run on the "
@@ -53,6 +55,11 @@ class Evaluation:
     @property
     def outcomes(self) -> Outcomes:
         return outcomes_of(self.portfolio, self.merge)
+
+    @property
+    def evidence(self) -> Evidence:
+        """How the least well known of its runs is known."""
+        return weakest_evidence(run for outcome in self.outcomes for run in outcome.steps)
 
     @property
     def is_lottery(self) -> bool:
@@ -121,6 +128,7 @@ class Evaluation:
             "weights": list(self.merge.weights),
             "delta": self.delta,
             **{key: figure.to_json() for key, figure in shown.items()},
+            "evidence": self.evidence,
             "unit": self.portfolio.protected,
             "per_record": self.per_record and self.per_record.to_json(),
             "baselines": {key: json_epsilon(value) for key, value in self.baselines.items()},
@@ -128,7 +136,12 @@ class Evaluation:
             "metric": self._metric_json(),
             **{f"by_{by}": [p.to_json() for p in self.breakdown(by)] for by in ("class", "group")},
             "models": [
-                {"name": model.name, "certified": own_figure(model, self.delta).to_json()}
+                {
+                    "name": model.name,
+                    "certified": own_figure(model, self.delta).to_json(),
+                    "evidence": weakest_evidence(model.steps),
+                    "noise_check": model.noise_check.value,
+                }
                 for model in self.portfolio.models
             ],
             "notes": {key: note for key, note in notes.items() if note},
@@ -158,6 +171,9 @@ def evaluate(
         score, note = None, str(reason)
     involved = portfolio.with_ancestors(list(models))
     warnings = portfolio.notices_about(involved)
+    # Any checkpoint of a run can show that the whole run had too little noise.
+    others = [model for model in portfolio.of_their_runs(models) if model not in involved]
+    warnings += [one for one in portfolio.notices_about(others) if one.code == noise_check.CODE]
     warnings += _delta_warnings(involved, delta)
     warnings += checks.about_models(scorer, models)
     if score and merge.method == "lc":
@@ -224,6 +240,13 @@ def _assumptions(scorer: Scorer, models: list[Model]) -> list[str]:
         "treated as public.",
         "The metadata is true, and all the models were trained on the same dataset.",
     ]
+    if len(by_part(revealed := [model.steps for model in models])) > 1:
+        found.append(
+            f"Each {portfolio.protected} lies in exactly one of the parts "
+            f"{listing(map(quoted, parts_in(revealed)), 12)}, which was fixed in advance, so ε is "
+            "that of the worst part. If one lies in two, or two of these names mean the same data, "
+            "ε is too small."
+        )
     holders = defaultdict(list)
     for model in models:
         for assumption in filter(None, [*model.assumptions, scorer.how_run(model)]):

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dpmerge_core import steps
-from dpmerge_core.accounting.cost import Cost
-from dpmerge_core.accounting.guarantee import Guarantee, outcome_cost
+from dpmerge_core.accounting.guarantee import Guarantee
 from dpmerge_core.merging.merge import Merge
 from dpmerge_core.portfolio import federated
 from dpmerge_core.portfolio.model import Model, Portfolio
@@ -22,14 +21,6 @@ class Outcome(NamedTuple):
     @property
     def steps(self) -> Steps:
         return steps.union(model.steps for model in self.models)
-
-    @property
-    def cost(self) -> Cost | None:
-        """None where shared noise leaves no guarantee."""
-        revealed = self.steps
-        return (
-            None if steps.shares_noise(revealed) else outcome_cost(revealed, self.one_shot_shares)
-        )
 
     @property
     def one_shot_shares(self) -> tuple[float, ...]:
@@ -85,5 +76,6 @@ def _are_one_shot(models: Sequence[Model]) -> bool:
         len({model.training.learning_rate for model in models}) == 1
         and len(revealed) == len(models)
         and not steps.shares_noise(revealed)
+        and len(steps.by_part([revealed])) == 1
         and compatibility.same_trained_tensors(models)
     )

@@ -8,7 +8,7 @@ from functools import partial
 
 from dpmerge_core.common.display import listing
 from dpmerge_core.common.errors import InputError, Notice
-from dpmerge_core.portfolio import checks, lineage, noise, own_steps, seeds
+from dpmerge_core.portfolio import checks, evidence, lineage, noise, noise_check, own_steps, seeds
 from dpmerge_core.portfolio.metadata import Training, parse_row
 from dpmerge_core.portfolio.model import Model, Portfolio
 from dpmerge_core.portfolio.own_steps import Resolution
@@ -58,15 +58,20 @@ def build(read: Sequence[ModelFiles], notices: Sequence[Notice] = ()) -> Draft:
             problems.setdefault(name, f"{where[name]}: fix its ancestor {min(faulty)} first.")
 
     records = checks.records_per_person(everyone, unit)
+    lineages = lineage.with_parts(family.linked, resolved)
     models = [
-        _model(files, resolved[files.name], family.linked[files.name])
+        _model(files, resolved[files.name], lineages[files.name])
         for files in read
         if files.name not in problems
     ]
     runs = {name: linked.run.key for name, linked in family.linked.items() if linked.run}
     shared, warnings = noise.shared_by(runs, {n: resolved[n].training for n in runs}, checkpoints)
     portfolio = Portfolio(
-        tuple(models), dataset, unit, tuple(dict.fromkeys(notices)), tuple(problems)
+        tuple(noise_check.checked(models)),
+        dataset,
+        unit,
+        tuple(dict.fromkeys(notices)),
+        tuple(problems),
     )
     return Draft(portfolio.for_group(records).with_shared_noise(shared, warnings), problems)
 
@@ -82,6 +87,8 @@ def _resolve(files: ModelFiles) -> Resolution:
     model = own_steps.resolve(files.name, files.where, sources)
     checks.check_model(model, files.checkpoint)
     model.export = files.parent_export
+    if model.run:
+        model.run = replace(model.run, evidence=evidence.level_of(model.run, files.checkpoint))
     return model
 
 

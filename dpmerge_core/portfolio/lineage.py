@@ -7,6 +7,7 @@ from dpmerge_core.common.display import listing, quoted
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.portfolio.describing import describe_phases
 from dpmerge_core.portfolio.own_steps import Resolution
+from dpmerge_core.portfolio.units import name_key
 from dpmerge_core.reading.checkpoints.checkpoint_info import Checkpoint
 from dpmerge_core.steps import (
     DeclaredRun,
@@ -20,6 +21,7 @@ from dpmerge_core.steps import (
     is_prefix,
     split,
     union,
+    weakest_evidence,
 )
 
 
@@ -107,6 +109,7 @@ class Family:
         if parent and above.run and run_id and run_id == self._run_id(parent):
             if continued:
                 key, phases = above.run.key, coalesce((*above.run.phases, *phases))
+                run = replace(run, evidence=weakest_evidence([run, above.run]))
             else:
                 # A fresh engine starts a new epoch, and under the same seed replays the noise.
                 key = DeclaredRun(run_id, restarted_after=parent)
@@ -179,3 +182,27 @@ def _before(lineage: Lineage) -> set[tuple[RunKey, int]]:
     own = lineage.run.key if lineage.run else None
     steps = (run for run in lineage.steps if not isinstance(run.key, StatisticsOfModel))
     return {(run.key, run.length) for run in steps if run.key != own}
+
+
+def with_parts(
+    linked: Mapping[str, Lineage], resolved: Mapping[str, Resolution]
+) -> dict[str, Lineage]:
+    """A run has seen the parts of all its checkpoints so far. One that names none saw them all."""
+    spelt: dict[str, str] = {}
+    parts: dict[tuple[RunKey, int], frozenset[str]] = {}
+    so_far: dict[RunKey, frozenset[str]] = {}
+    runs = [
+        (one.run, resolved[name].training.part or ()) for name, one in linked.items() if one.run
+    ]
+    for run, stated in sorted(runs, key=lambda pair: pair[0].length):
+        named = frozenset(spelt.setdefault(name_key(part), part) for part in stated)
+        before = so_far.get(run.key, named)
+        parts[run.key, run.length] = so_far[run.key] = named and before and named | before
+
+    def marked(run: Run) -> Run:
+        return replace(run, parts=parts.get((run.key, run.length), frozenset()))
+
+    return {
+        name: replace(one, run=one.run and marked(one.run), steps=tuple(map(marked, one.steps)))
+        for name, one in linked.items()
+    }

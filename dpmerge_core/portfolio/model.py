@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
 
@@ -14,6 +15,15 @@ from dpmerge_core.portfolio.units import same_unit
 from dpmerge_core.reading.checkpoints.checkpoint_info import Checkpoint
 from dpmerge_core.reading.factories import Factory
 from dpmerge_core.steps import Run, RunKey, Steps
+
+
+class NoiseCheck(StrEnum):
+    """Whether the weights hold the noise that their metadata says."""
+
+    NOT_TESTED = "not tested"
+    PASSED = "passed"
+    SUSPECT = "suspect"  # too little, but some of the test's conditions are not stated
+    FAILED = "failed"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,6 +40,7 @@ class Model:
     sampling_assumed: bool
     # Called only for an export, since the digests are slow to compute.
     seed_digests: Callable[[], set[str]] = set
+    noise_check: NoiseCheck = NoiseCheck.NOT_TESTED
 
     @property
     def fingerprint(self) -> str:
@@ -109,6 +120,11 @@ class Portfolio:
     def with_ancestors(self, models: Iterable[Model]) -> list[Model]:
         names = {name for model in models for name in (model.name, *model.ancestors)}
         return [model for model in self.models if model.name in names]
+
+    def of_their_runs(self, models: Iterable[Model]) -> list[Model]:
+        """Every checkpoint of the runs that these models reveal."""
+        runs = {run.key for model in models for run in model.steps}
+        return [model for model in self.models if model.run and model.run.key in runs]
 
     def notices_about(self, models: Sequence[Model]) -> list[Notice]:
         """The portfolio's warnings and these models' own, each said once."""

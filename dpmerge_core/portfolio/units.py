@@ -1,4 +1,6 @@
-"""What an ε protects, under the names that people give it."""
+"""Units, datasets and their parts, under the names that people give them."""
+
+import unicodedata
 
 from dpmerge_core.reading.text import key_of
 
@@ -15,3 +17,9 @@ def unit_key(unit: str) -> str:
 
 def same_unit(first: str, second: str) -> bool:
     return unit_key(first) == unit_key(second)
+
+
+def name_key(name: str) -> str:
+    """Letter case, spaces, hyphens and underscores do not make another dataset, or another part."""
+    folded = unicodedata.normalize("NFKC", name).casefold()
+    return "".join(char for char in folded if not (char.isspace() or char in "-_"))

@@ -6,6 +6,7 @@ from decimal import Decimal
 
 from dpmerge_core.common.display import escape_markdown, show_epsilon
 from dpmerge_core.formats.certificate import Certificate, StatedEpsilon
+from dpmerge_core.portfolio import evidence
 
 _ASSUMPTIONS = """\
 - The training metadata is true, and the noise and the batch sampling were secret and independent.
@@ -70,6 +71,12 @@ def model_card(certificate: Certificate) -> str:
         assumptions += (
             "- Some runs are known only by a claimed guarantee, which is taken on trust.\n"
         )
+    if parts := {part for run in runs for part in run.parts or ()}:
+        assumptions += (
+            f"- The data is in {len(parts)} disjoint parts. Each privacy unit lies in exactly one, "
+            "which was fixed in advance,\n  so the figure is that of the worst part. If one lies "
+            "in two, the figure is too small for it.\n"
+        )
     use = _LOAD_ADAPTER if "adapter_config.json" in certificate.sha256 else _LOAD
     own, records = (
         certificate.released_model,
@@ -94,6 +101,7 @@ differential_privacy:
   delta: {_yaml(certificate.delta)}
   unit: {json.dumps(certificate.protects)}
   neighbouring: add-or-remove
+  evidence: {certificate.evidence}
 ---
 
 # A differentially private model
@@ -101,6 +109,8 @@ differential_privacy:
 {guarantee}
 
 Every ε is at δ = {certificate.delta:g}, and is rounded up. Privacy unit: one {unit}.
+
+{evidence.sentence(certificate.evidence)}
 
 ## What it covers
 

@@ -14,6 +14,8 @@ from dpmerge_core.merging.certified import certified_figure, own_figure
 from dpmerge_core.merging.evaluation import STEPWISE_CAVEAT, Evaluation, evaluate
 from dpmerge_core.merging.merge import Merge, merge_of
 from dpmerge_core.merging.outcomes import Outcome, guarantee_of
+from dpmerge_core.portfolio import noise_check
+from dpmerge_core.portfolio.model import NoiseCheck
 from dpmerge_core.release import draws, earlier, reused_seeds
 from dpmerge_core.release.draws import DrawStanding
 from dpmerge_core.release.spending import Spending, spending
@@ -151,7 +153,7 @@ class Decision:
         same_seed, same_run = reused_seeds.check(portfolio, revealed, self.ledger, spent.name)
         refusal = self._unbounded() or self._over_target() or self._earlier_releases[0] or same_seed
         required = [self._stepwise_only(), self._over_target_draw(), spent.dataset_typo_warning]
-        required += [*self._changed_metadata, same_run]
+        required += [*self._changed_metadata, same_run, *self._too_little_noise()]
         return Obstacles(
             refusal, spent.over_budget, tuple(filter(None, required)), self._assumed_sampling()
         )
@@ -219,6 +221,12 @@ class Decision:
             "of a random pick holds only if you ship whatever is drawn, and never draw again."
         )
         return Notice("over-target-draw", message) if risky else None
+
+    def _too_little_noise(self) -> list[Notice]:
+        portfolio = self.proposed.portfolio
+        models = portfolio.of_their_runs(self.proposed.merge.chosen(portfolio)[0])
+        failed = [model for model in models if model.noise_check == NoiseCheck.FAILED]
+        return [one for one in portfolio.notices_about(failed) if one.code == noise_check.CODE]
 
     def _assumed_sampling(self) -> tuple[Notice, ...]:
         portfolio = self.proposed.portfolio

@@ -20,6 +20,7 @@ from dpmerge_core.merging.outcomes import Outcome
 from dpmerge_core.release import card, draws, entering, folder, weights
 from dpmerge_core.release.decision import Decision, Request, decide
 from dpmerge_core.release.record import record_of
+from dpmerge_core.steps import Evidence
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Release:
         warnings: Each has a stable `code` and a `message`.
         entry: Its number in the ledger.
         dataset: The name that it was charged to.
+        evidence: How the least well known of its runs is known.
     """
 
     folder: Path
@@ -43,6 +45,7 @@ class Release:
     warnings: tuple[Notice, ...]
     entry: int
     dataset: str
+    evidence: Evidence
 
 
 def export(evaluation: Evaluation, out: Path, ledger: Ledger, request: Request) -> Release:
@@ -78,7 +81,9 @@ def export(evaluation: Evaluation, out: Path, ledger: Ledger, request: Request) 
             )
             folder.publish(scratch, out)
     figures = guarantee.figure(), guarantee.own_figure()
-    return Release(out, *figures, drawn, decision.warnings, entry.number, entry.body.dataset)
+    return Release(
+        out, *figures, drawn, decision.warnings, entry.number, entry.body.dataset, stated.evidence
+    )
 
 
 def _check_second_opinion(decision: Decision) -> None:

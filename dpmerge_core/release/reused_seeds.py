@@ -10,10 +10,10 @@ from dpmerge_core.common.errors import Notice
 from dpmerge_core.formats.ledger import Seed
 from dpmerge_core.formats.runs import StoredRun
 from dpmerge_core.ledger import receipts
-from dpmerge_core.ledger.dataset import name_key
 from dpmerge_core.ledger.state import LedgerState
 from dpmerge_core.portfolio import noise, seeds
 from dpmerge_core.portfolio.model import Model, Portfolio
+from dpmerge_core.portfolio.units import name_key
 from dpmerge_core.steps import Run, RunKey, Steps, StoredKey, is_prefix, label_of, union
 
 

@@ -12,15 +12,15 @@ from dpmerge_core.formats.ledger import ExportEntry
 from dpmerge_core.formats.runs import StoredRun
 from dpmerge_core.ledger import commands, receipts
 from dpmerge_core.ledger.charges import Charge, Parts
-from dpmerge_core.ledger.dataset import DEMO, UNNAMED, Dataset, name_key
+from dpmerge_core.ledger.dataset import DEMO, UNNAMED, Dataset
 from dpmerge_core.ledger.receipts import Coverage, Stretch
 from dpmerge_core.ledger.state import LedgerState
 from dpmerge_core.merging.evaluation import Evaluation
 from dpmerge_core.merging.outcomes import Outcome
 from dpmerge_core.portfolio.model import Model, Portfolio
-from dpmerge_core.portfolio.units import same_unit
+from dpmerge_core.portfolio.units import name_key, same_unit
 from dpmerge_core.release import draws
-from dpmerge_core.steps import Steps, StoredKey, union
+from dpmerge_core.steps import StoredKey, union
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +74,8 @@ def spending(
     name = _dataset_name(portfolio, ledger, dataset)
     known = ledger.find(name)
     _check_unit(portfolio, known)
-    parts = _parts(portfolio, union(outcome.steps for outcome in outcomes), known)
+    runs = union(outcome.steps for outcome in outcomes)
+    parts = {run.key: sorted(commands.parts_of(known, [*run.parts])) for run in runs if run.parts}
     repeats = known.exports.get(draws.request_id(portfolio, evaluation.merge), ()) if known else ()
 
     def charge_for(new: Sequence[Sequence[Stretch]]) -> Charge:
@@ -182,20 +183,6 @@ def _check_unit(portfolio: Portfolio, dataset: Dataset | None) -> None:
             f"An earlier release from {quoted(dataset.name)} had up to {most:,} records a person, "
             f"and these models say {records:,}. Give the larger records_per_person."
         )
-
-
-def _parts(portfolio: Portfolio, revealed: Steps, dataset: Dataset | None) -> Parts:
-    """A run's parts are those of its checkpoints, up to the first that holds all of it."""
-    found = {}
-    for run in revealed:
-        lengths = {m: m.run.length for m in portfolio.models if m.run and m.run.key == run.key}
-        last = min((n for n in lengths.values() if n >= run.length), default=run.length)
-        described = (model for model, length in lengths.items() if length <= last)
-        named = [commands.parts_of(dataset, model.training.part or ()) for model in described]
-        # A checkpoint that names no part may have seen them all.
-        if named and all(named):
-            found[run.key] = sorted({part for parts in named for part in parts})
-    return found
 
 
 def _dataset_typo_warning(name: str, ledger: LedgerState, models: Sequence[Model]) -> Notice | None:

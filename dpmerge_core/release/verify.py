@@ -13,6 +13,7 @@ from dpmerge_core.reading import text
 from dpmerge_core.reading.certificates import read_certificate
 from dpmerge_core.release import card
 from dpmerge_core.release.weights import ADAPTER_FILES, WEIGHT_FILES
+from dpmerge_core.steps import Evidence
 
 # Round-off differs between machines in the seventh digit.
 _BELOW = 1 - 2e-6
@@ -28,6 +29,7 @@ class Verification:
     delta: float
     checked: tuple[str, ...]  # the weight files that were found
     problems: tuple[str, ...]
+    evidence: Evidence
 
     @property
     def ok(self) -> bool:
@@ -71,7 +73,9 @@ def verify(path: str | os.PathLike[str]) -> Verification:
         for name in present
         if storage.sha256(file.parent / name) != certificate.sha256[name]
     ]
-    return Verification(guarantee.figure(), certificate.delta, present, tuple(problems))
+    return Verification(
+        guarantee.figure(), certificate.delta, present, tuple(problems), certificate.evidence
+    )
 
 
 def _card_problems(path: Path, certificate: Certificate) -> list[str]:

@@ -8,9 +8,10 @@ from dpmerge_core.common.display import listing, show_epsilon
 from dpmerge_core.merging.certified import own_figure
 from dpmerge_core.merging.evaluation import STEPWISE_CAVEAT
 from dpmerge_core.portfolio.describing import describe_run
+from dpmerge_core.portfolio.evidence import WORDS
 from dpmerge_core.report.blocks import Block, bullets, table
 from dpmerge_core.report.case import Case
-from dpmerge_core.steps import count
+from dpmerge_core.steps import by_part, count, weakest_evidence
 
 _LISTED_PHASES = 2000
 
@@ -35,6 +36,8 @@ def blocks(case: Case) -> list[Block]:
             m.name,
             describe_run(m.run) if m.run else "no steps of its own",
             listing(m.ancestors) or "none",
+            WORDS[weakest_evidence(m.steps)][0],
+            m.noise_check.value,
             show_epsilon(own_figure(m, evaluation.delta).epsilon),
         ]
         for m in portfolio.models
@@ -47,7 +50,11 @@ def blocks(case: Case) -> list[Block]:
             "Both accountants give upper bounds, so the smaller counts. "
             f"{case.figure.note or 'dp-accounting confirms the figure to sign.'} {STEPWISE_CAVEAT}",
         ),
-        table(["Input model", "Training", "Ancestors", "ε"], models, widths=[2, 4, 1.6, 1]),
+        table(
+            ["Input model", "Training", "Ancestors", "Evidence", "Noise test", "ε"],
+            models,
+            widths=[2, 3.4, 1.5, 1.7, 1.2, 0.9],
+        ),
         Block("subheading", "Assumptions"),
         bullets(evaluation.assumptions),
     ]
@@ -76,6 +83,9 @@ def _method(case: Case) -> str:
             " Then average the outcomes' δ(ε) by their chances, and take the least ε at which that "
             "is at most δ."
         )
+    if len(by_part(case.guarantee.outcomes)) > 1:
+        words += " Do this for each part, with the runs that name it or name none, and take the largest "
+"ε."
     if case.guarantee.one_shot_shares:
         words += " These one-shot releases average to one Gaussian with μ = 1/√Σ(share·σ)²."
     return words
@@ -103,6 +113,7 @@ def _steps(case: Case) -> str:
                     if run.claim is None
                     else {"epsilon": run.claim.epsilon, "delta": run.claim.delta}
                 )
+            entry |= {"parts": sorted(run.parts)} if run.parts else {}
             listed.append(
                 "  "
                 + json.dumps(entry | ({"records_per_person": run.group} if run.group > 1 else {}))

@@ -98,7 +98,7 @@ class Case:
         if self.basis == "repeated draw":
             return risks.of_merge(self.evaluation.portfolio, *self.evaluation.fallback_outcomes)
         found = self.guarantee
-        deltas = risk.deltas(found.costs, found.chances) if found else risk.EPSILONS * 0 + 1
+        deltas = found.profile() if found else risk.EPSILONS * 0 + 1
         return risks.Risk(deltas, self.evaluation.portfolio.protected)
 
     @property

@@ -6,6 +6,7 @@ from dpmerge_core.common.display import show_epsilon, show_risk, show_share
 from dpmerge_core.ledger import log
 from dpmerge_core.ledger.dataset import UNNAMED
 from dpmerge_core.merging.certified import own_figure
+from dpmerge_core.portfolio.evidence import sentence
 from dpmerge_core.report import (
     annex,
     assessment,
@@ -119,6 +120,7 @@ def _summary(case: Case, compared: comparison.Comparison) -> list[Block]:
         Block("subheading", "The figure to sign"),
         Block("figure", _brief(case.headline, 70)),
         Block("text", meaning if figure.finite else figure.note),
+        Block("text", sentence(evaluation.evidence)),
         Block("subheading", "What it means"),
         Block("text", f"{case.risk.sentence} {risks.WORST_CASE}"),
         image(charts.icon_arrays(case.risk), case.risk.sentence),

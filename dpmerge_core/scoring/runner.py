@@ -159,7 +159,7 @@ class Runner:
         self, model: Model, network: Network, outputs: NDArray[np.float32], rows: Rows
     ) -> Predictions:
         named = self.data.labels.dtype.kind == "U"
-        classes = model.training.classes or network.classes if named else None
+        classes = model.training.classes or (network.classes if named else None)
         truth, names, note = self._truth(outputs.shape[1], classes)
         return Predictions(outputs, truth if rows is self.all_rows else truth[rows], names, note)
 

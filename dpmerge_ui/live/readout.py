@@ -12,8 +12,9 @@ from dpmerge_core.ledger.state import LedgerState
 from dpmerge_core.merging.certified import own_figure
 from dpmerge_core.merging.evaluation import STEPWISE_CAVEAT, best_single, evaluate, score_of
 from dpmerge_core.merging.merge import Merge
+from dpmerge_core.portfolio.evidence import WORDS
 from dpmerge_core.portfolio.model import Portfolio
-from dpmerge_core.release.decision import decide
+from dpmerge_core.release.decision import Decision, decide
 from dpmerge_core.report import risks
 from dpmerge_core.scoring import Unscorable, scores
 from dpmerge_core.scoring.scorer import Scorer
@@ -78,7 +79,7 @@ def reading(
     return {
         **found,
         "rank": rank,
-        "certified": _certified(portfolio, certified, settings, lottery and not repeated),
+        "certified": _certified(decision, settings),
         "score": score,
         "side": _worst_outcome(portfolio, merge, delta)
         if lottery
@@ -104,18 +105,18 @@ def _tile(
     }
 
 
-def _certified(
-    portfolio: Portfolio, figure: EpsilonBounds, settings: Settings, lottery: bool
-) -> Tile:
-    label = f"Certified privacy{' of the draw' * lottery}, for one {portfolio.protected}"
+def _certified(decision: Decision, settings: Settings) -> Tile:
+    figure, proposed = decision.figure, decision.proposed
+    lottery = proposed.is_lottery and not decision.draw.repeated
+    label = f"Certified privacy{' of the draw' * lottery}, for one {proposed.portfolio.protected}"
     if figure.epsilon is None:
         return _tile(label, EPSILON_HELP, "No guarantee")
-    within = figure.within(settings.target)
+    within, (evidence, meaning) = figure.within(settings.target), WORDS[proposed.evidence]
     return _tile(
         label,
-        EPSILON_HELP,
+        f"{EPSILON_HELP} {meaning}",
         f"ε {show_epsilon(figure.epsilon)}",
-        f"{both(figure)} · at δ = {settings.delta:g}",
+        f"{both(figure)} · at δ = {settings.delta:g}\nEvidence: {evidence}",
         f"{'✓ within' if within else '✗ over'} {settings.target:g}",
         "good" if within else "bad",
     )

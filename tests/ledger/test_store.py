@@ -56,6 +56,8 @@ def test_a_damaged_ledger_is_not_taken_for_a_new_one(path, cli, content):
 )
 def test_a_full_or_read_only_ledger_is_not_called_damaged(path, cli, monkeypatch, pragma, words):
     connect = database._connect
+    with closing(connect(path)) as connection:
+        connection.execute("VACUUM")
 
     def limited(path):
         (connection := connect(path)).execute(f"PRAGMA {pragma}")
