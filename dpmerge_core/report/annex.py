@@ -84,8 +84,10 @@ def _method(case: Case) -> str:
             "is at most δ."
         )
     if len(by_part(case.guarantee.outcomes)) > 1:
-        words += " Do this for each part, with the runs that name it or name none, and take the largest "
-"ε."
+        words += (
+            " Do this for each part, with the runs that name it or name none, and take the "
+            "largest ε."
+        )
     if case.guarantee.one_shot_shares:
         words += " These one-shot releases average to one Gaussian with μ = 1/√Σ(share·σ)²."
     return words
