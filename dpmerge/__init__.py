@@ -12,6 +12,7 @@ from dpmerge_core.portfolio.model import Portfolio
 from dpmerge_core.reading.validation.examples import Validation, load_validation
 from dpmerge_core.release.export import Release
 from dpmerge_core.release.verify import Verification, verify
+from dpmerge_core.training.plan import Plan, plan
 from dpmerge_core.training.record import record
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Figure",
     "InputError",
     "Merge",
+    "Plan",
     "Portfolio",
     "Refused",
     "Release",
@@ -32,6 +34,7 @@ __all__ = [
     "ledger",
     "load_portfolio",
     "load_validation",
+    "plan",
     "record",
     "report",
     "solve",

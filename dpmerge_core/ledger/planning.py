@@ -1,21 +1,23 @@
 """Whether a run that is still to be trained would fit a dataset's budget."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from dpmerge_core.accounting.figures import json_epsilon
-from dpmerge_core.common.display import quoted, round_up, show_spent
+from dpmerge_core.common.display import quoted, round_up, show_epsilon, show_spent
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.rows import Row
 from dpmerge_core.ledger import commands
+from dpmerge_core.ledger.budget import Account
 from dpmerge_core.ledger.charges import Charge
 from dpmerge_core.ledger.state import LedgerState
 from dpmerge_core.portfolio import own_steps
 from dpmerge_core.portfolio.metadata import parse_row
 from dpmerge_core.portfolio.units import same_unit
-from dpmerge_core.steps import MAX_STEPS, Run
+from dpmerge_core.steps import MAX_STEPS, Phase, Run
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,40 @@ class Fit:
         return {**figures, "message": self.message}
 
 
+@dataclass(frozen=True)
+class PlanFit:
+    """How much of a plan fits a budget. `message` says it all in a sentence."""
+
+    fits: bool  # to the last checkpoint
+    checkpoints: int  # how many fit, from the first
+    epsilon: float | None  # the plan's ε at the last of those
+    share_before: float  # of the cap, in the fullest part that the run would touch
+    share_after: float  # once the last checkpoint that fits is released
+    _caveat: str = ""
+
+    @property
+    def message(self) -> str:
+        before = show_spent(self.share_before)
+        if not self.checkpoints:
+            return f"No checkpoint fits the budget, of whose cap {before} is used.{self._caveat}"
+        last = f"checkpoint {self.checkpoints} (ε {show_epsilon(self.epsilon)})"
+        verdict = (
+            f"The whole plan fits the budget. Releasing {last}"
+            if self.fits
+            else f"The plan fits the budget only up to {last}. Releasing that one"
+        )
+        effect = (
+            "is allowed as the dataset's first release, and would close the budget to new steps"
+            if self.share_after > 1
+            else f"would take the cap's use from {before} to {show_spent(self.share_after)}"
+        )
+        return f"{verdict} {effect}.{self._caveat}"
+
+    def to_json(self) -> dict[str, Any]:
+        figures = {k: json_epsilon(v) for k, v in vars(self).items() if not k.startswith("_")}
+        return {**figures, "message": self.message}
+
+
 def run_from(origin: str, **values: object) -> Run:
     """From the runs table's columns, with its checks."""
     training = parse_row(
@@ -87,6 +123,65 @@ def check(
         "The planned run", noise_multiplier=noise_multiplier, sample_rate=sample_rate, steps=steps,
         sampling=sampling, records_per_person=records_per_person,
     )  # fmt: skip
+    accounts, undercharged, caveat = _standing(state, dataset, run, records_per_person, parts)
+
+    def charge(**change: Any) -> Charge:
+        return Charge(((replace(run, phases=(replace(run.phases[0], **change),)),),), (1.0,), {})
+
+    def fits(**change: Any) -> bool:
+        return not undercharged and all(account.allows(charge(**change)) for account in accounts)
+
+    costs = [account.cost(charge()) for account in accounts]
+    repeats = min(
+        (a.cap - a.spent) // c if a.spent < a.cap else 0
+        for a, c in zip(accounts, costs, strict=True)
+    )
+    return Fit(
+        fits(),
+        max(account.share() for account in accounts),
+        max(account.share(cost) for account, cost in zip(accounts, costs, strict=True)),
+        _most_steps(lambda count: fits(steps=count)),
+        _least_noise(lambda sigma: fits(noise_multiplier=sigma)),
+        0 if undercharged else max(int(repeats), int(fits())),
+        caveat,
+    )
+
+
+def check_plan(
+    state: LedgerState,
+    dataset: str,
+    stages: Sequence[Phase],
+    epsilons: Sequence[float],
+    *,
+    records_per_person: int | None = None,
+    parts: Sequence[str] = (),
+) -> PlanFit:
+    """Up to which stage's end a release would fit. It reserves nothing."""
+    run = run_from("The plan", **vars(stages[0]), records_per_person=records_per_person)
+    accounts, undercharged, caveat = _standing(state, dataset, run, records_per_person, parts)
+
+    def charge(count: int) -> Charge:
+        return Charge(((replace(run, phases=tuple(stages[:count])),),), (1.0,), {})
+
+    def is_over(count: int) -> bool:
+        return undercharged or not all(account.allows(charge(count)) for account in accounts)
+
+    fitting = bisect_left(range(1, len(stages) + 1), True, key=is_over)
+    shares = [a.share(a.cost(charge(fitting)) if fitting else 0.0) for a in accounts]
+    return PlanFit(
+        fitting == len(stages),
+        fitting,
+        epsilons[fitting - 1] if fitting else None,
+        max(account.share() for account in accounts),
+        max(shares),
+        caveat,
+    )
+
+
+def _standing(
+    state: LedgerState, dataset: str, run: Run, records_per_person: int | None, parts: Sequence[str]
+) -> tuple[list[Account], bool, str]:
+    """The accounts that the run would touch, whether they bar it outright, and any caveat."""
     found = commands.known(state, dataset)
     if found.budget is None:
         raise InputError(
@@ -105,33 +200,13 @@ def check(
         )
     named = commands.parts_of(found, parts)
     accounts = [a for part, a in found.accounts.items() if not named or not part or part in named]
-
-    def charge(**change: Any) -> Charge:
-        return Charge(((replace(run, phases=(replace(run.phases[0], **change),)),),), (1.0,), {})
-
-    undercharged = found.undercharged(run.group)
-
-    def fits(**change: Any) -> bool:
-        return not undercharged and all(account.allows(charge(**change)) for account in accounts)
-
-    costs = [account.cost(charge()) for account in accounts]
-    repeats = min(
-        (a.cap - a.spent) // c if a.spent < a.cap else 0
-        for a, c in zip(accounts, costs, strict=True)
-    )
+    if undercharged := found.undercharged(run.group):
+        return accounts, True, f" {undercharged}"
     clipped_as_one = (
         f" This holds only if each person is clipped as one: earlier releases had up to {most:,} "
         "records a person."
     )
-    return Fit(
-        fits(),
-        max(account.share() for account in accounts),
-        max(account.share(cost) for account, cost in zip(accounts, costs, strict=True)),
-        _most_steps(lambda count: fits(steps=count)),
-        _least_noise(lambda sigma: fits(noise_multiplier=sigma)),
-        0 if undercharged else max(int(repeats), int(fits())),
-        f" {undercharged}" if undercharged else clipped_as_one * (run.group < most),
-    )
+    return accounts, False, clipped_as_one * (run.group < most)
 
 
 def _most_steps(fits: Callable[[int], bool]) -> int:
