@@ -15,6 +15,7 @@ from dpmerge_core import api
 from dpmerge_core.accounting.figures import EpsilonBounds
 from dpmerge_core.audit import hidden_state, membership
 from dpmerge_core.cli import ledger as ledger_commands
+from dpmerge_core.cli import plan as plan_command
 from dpmerge_core.common.display import listing, quoted, show_epsilon, show_share
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.demos import recipes as demos
@@ -157,6 +158,10 @@ def audit(args: Namespace) -> int:
         _print_list("What was tested", [found.method, hidden_state.SCOPE])
         _print_list("The membership test", [tested.verdict, membership.CAUTION] if tested else [])
     return int(found.exceeds(evaluation) or bool(tested and tested.exceeds))
+
+
+def plan(args: Namespace) -> int:
+    return plan_command.run(args)
 
 
 def ledger(args: Namespace) -> int:

@@ -129,6 +129,7 @@ def build_parser() -> argparse.ArgumentParser:
     audit.add_argument("--non-members", type=Path, metavar="FILE")
     audit.add_argument("--json", action="store_true", help="print JSON")
 
+    _plan(commands.add_parser("plan", help="plan one run that serves a range of epsilon"))
     _ledger(commands.add_parser("ledger", help="budgets, and what each dataset has spent"))
 
     verify = commands.add_parser(
@@ -136,6 +137,22 @@ def build_parser() -> argparse.ArgumentParser:
     )
     verify.add_argument("folder", type=Path, metavar="DIR")
     return parser
+
+
+def _plan(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--epsilon", type=float, nargs=2, required=True, metavar=("LEAST", "GREATEST"))
+    add("--delta", type=float, default=1e-5, help="default: 1e-5")
+    add("--sample-rate", type=float, required=True, metavar="Q", help="in Opacus, 1 / len(loader)")
+    add("--steps", type=int, required=True, metavar="T", help="of the whole run")
+    add("--learning-rate", type=float, required=True, metavar="R", help="that suits a plain run")
+    add("--tuned-at", type=float, default=1.0, metavar="E", help="that run's epsilon; default: 1")
+    add("--checkpoints", type=int, metavar="N", help="the most to save; default: one every 5%%")
+    add("--dataset", help="check the plan against its budget")
+    add("--part", action="append", default=[], help="a part that the run sees; repeat for several")
+    add("--records-per-person", type=int, metavar="K", help="for a budget that is for a person")
+    add("--json", action="store_true", help="print JSON")
+    add("--out", type=Path, metavar="FILE", help="write the plan as JSON")
 
 
 def _ledger(parser: argparse.ArgumentParser) -> None:

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
+from itertools import accumulate
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,11 @@ class Plan:
         return sum(stage.steps for stage in self.stages)
 
     @property
+    def ends(self) -> tuple[int, ...]:
+        """The steps taken at each checkpoint."""
+        return tuple(accumulate(stage.steps for stage in self.stages))
+
+    @property
     def phases(self) -> tuple[Phase, ...]:
         return tuple(Phase(s.noise_multiplier, self.sample_rate, s.steps) for s in self.stages)
 
@@ -87,7 +93,10 @@ class Plan:
             >>> plan = dpmerge.plan(epsilon=(1, 2), sample_rate=0.1, steps=200, learning_rate=0.5)
             >>> plan.save("plan.json")
         """
-        Path(path).write_text(json.dumps(self.to_json(), indent=2) + "\n", encoding="utf-8")
+        try:
+            Path(path).write_text(json.dumps(self.to_json(), indent=2) + "\n", encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"{path}: the plan cannot be written ({error.strerror}).") from None
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
@@ -191,8 +200,9 @@ def design(
 
 
 def with_budget(
-    found: Plan, dataset: str | None, records_per_person: int | None, parts: Sequence[str]
-) -> Plan:
+    found: Plan, dataset: str | None, records_per_person: int | None, parts: Sequence[str],
+    ledger: store.Ledger | None = None,
+) -> Plan:  # fmt: skip
     if dataset is None:
         if parts or records_per_person is not None:
             raise InputError(
@@ -200,8 +210,9 @@ def with_budget(
             )
         return found
     fit = planning.check_plan(
-        store.installation().read(), dataset, found.phases, [s.epsilon for s in found.stages],
-        records_per_person=records_per_person, parts=parts,
+        (ledger or store.installation()).read(), dataset, found.phases,
+        [stage.epsilon for stage in found.stages], records_per_person=records_per_person,
+        parts=parts,
     )  # fmt: skip
     return replace(found, budget=fit)
 
@@ -252,8 +263,9 @@ def _range(epsilon: Any) -> tuple[float, float]:
 
 
 def _number(name: str, value: Any, least: float, most: float) -> float:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
     # Written so that NaN fails.
-    if isinstance(value, bool) or not (isinstance(value, Real) and least <= float(value) <= most):
+    if not (is_number and least <= value <= most):
         raise InputError(
             f"{name} is {quoted(value)}. Give a number from {least:g} to {most:,.10g}."
         )

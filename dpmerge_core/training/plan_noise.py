@@ -8,6 +8,7 @@ from scipy import optimize
 
 from dpmerge_core.accounting import figures, pld, profiles
 from dpmerge_core.accounting.cost import cost_of
+from dpmerge_core.common import progress
 from dpmerge_core.common.display import round_up
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.steps import Phase, Run, RunOfModel, Steps
@@ -50,12 +51,15 @@ def calibrate(
 ) -> Iterator[tuple[float, float]]:
     """Each stage's σ, and the ε at its end."""
     done: list[Phase] = []
-    mu_squared, correction = 0.0, 1.0
-    for target, length in zip(targets, lengths, strict=True):
+    mu_squared, corrections = 0.0, [1.0]
+    for at in progress.track(range(len(targets)), "Calibrating the noise…"):
+        recent = corrections[-4:]
+        trend = (recent[-1] / recent[0]) ** (1 / 3) if at > 4 else 1.0
         phase, epsilon, correction = _stage(
-            done, mu_squared, target, length, sample_rate, delta, correction
+            done, mu_squared, targets[at], lengths[at], sample_rate, delta, recent[-1] * trend
         )
         done.append(phase)
+        corrections.append(correction)
         mu_squared = gaussian_mu(epsilon, delta) ** 2
         yield phase.noise_multiplier, epsilon
 
@@ -76,10 +80,11 @@ def _stage(
         sigma = (each if rate == 1 else math.log1p(each / rate**2)) ** -0.5
         phase = Phase(round_up(max(sigma, LEAST_NOISE), 5), rate, length)
         epsilon = epsilon_of([*done, phase], delta)
+        gained = max(gaussian_mu(epsilon, delta) ** 2 - mu_squared, wanted / 100)
         if epsilon > target * MOST_SHARE:
             too_high = correction
         elif epsilon >= target * LEAST_SHARE:
-            return phase, epsilon, correction
+            return phase, epsilon, correction * wanted / gained
         elif sigma <= LEAST_NOISE:
             raise InputError(
                 f"epsilon {target:.3g} would need a noise multiplier below {LEAST_NOISE}. Give a "
@@ -88,7 +93,6 @@ def _stage(
         else:
             too_low, best = correction, (phase, epsilon, correction)
         # A secant step on logarithms, or bisection where that leaves the bracket.
-        gained = max(gaussian_mu(epsilon, delta) ** 2 - mu_squared, wanted / 100)
         x, y = math.log(correction), math.log(gained / wanted)
         slope = (y - last[1]) / (x - last[0]) if last and x != last[0] else 1.0
         last, correction = (x, y), math.exp(x - y / min(max(slope, 0.2), 5))
