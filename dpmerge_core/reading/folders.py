@@ -16,7 +16,7 @@ from dpmerge_core.common.display import listing
 from dpmerge_core.common.errors import InputError, Notice
 from dpmerge_core.formats.rows import Row
 from dpmerge_core.reading import archive
-from dpmerge_core.reading.checkpoints import companions
+from dpmerge_core.reading.checkpoints import companions, ranks, shards
 from dpmerge_core.reading.tables import runs_table
 from dpmerge_core.reading.validation import examples
 from dpmerge_core.reading.validation.arrays import NAMES
@@ -24,7 +24,13 @@ from dpmerge_core.reading.validation.arrays import NAMES
 CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".tar", ".safetensors", ".npz")
 _VALIDATION_STEMS = ("validation", "valid", "val")
 # What trainers save beside a model.
-_NOT_MODELS = re.compile(r"optimizer|scheduler|scaler|training_args|rng_state(_\d+)?")
+_NOT_MODELS = re.compile(
+    r"optimizer|scheduler|scaler|training_args|rng_state(_\d+)?|.*_optim_states"
+)
+# One model in the formats that a folder may hold side by side, in the order that loaders try them.
+_USUAL_NAMES = (
+    "adapter_model.safetensors", "adapter_model.bin", "model.safetensors", "pytorch_model.bin",
+)  # fmt: skip
 
 
 @dataclass
@@ -49,7 +55,8 @@ def discover(path: Path) -> tuple[Path, list[Row], list[Notice]]:
         return _in_folder(folder, path.name)
     if path.is_dir():
         return _in_folder(path, str(path))
-    if path.suffix.lower() in CHECKPOINTS:
+    ranks.check_name(path)
+    if is_checkpoint(path):
         return path.parent, [Row(path.name, {"file": path.name})], []
     return path.parent, *runs_table.read_runs_table(path)
 
@@ -58,6 +65,7 @@ def _in_folder(folder: Path, label: str) -> tuple[Path, list[Row], list[Notice]]
     contents = survey(folder)
     table = choose_table(contents.tables, label)
     if table is None and not contents.checkpoints:
+        ranks.check_name(folder)
         raise InputError(
             f"{label}: found no runs table and no checkpoint ({', '.join(CHECKPOINTS)}) in it. "
             "`dpmerge demo DIR` writes an example."
@@ -93,7 +101,7 @@ def survey(folder: Path) -> Contents:
             contents.validation.append(path)
         elif not path.is_file():
             continue
-        elif path.suffix.lower() in CHECKPOINTS and not _NOT_MODELS.fullmatch(path.stem):
+        elif _is_model(path):
             contents.checkpoints.append(path)
         elif _is_table(path):
             contents.tables.append(path)
@@ -101,7 +109,19 @@ def survey(folder: Path) -> Contents:
             contents.others.append(path)
     for paths in vars(contents).values():
         paths.sort()
+    contents.checkpoints = shards.without_shards(contents.checkpoints)
     return contents
+
+
+def is_checkpoint(path: Path) -> bool:
+    """By its name. An index stands for its shards."""
+    return path.suffix.lower() in CHECKPOINTS or shards.is_index(path)
+
+
+def _is_model(path: Path) -> bool:
+    name = shards.whole_name(path)
+    known = name.suffix.lower() in CHECKPOINTS or bool(shards.listed(path))
+    return known and not _NOT_MODELS.fullmatch(name.stem)
 
 
 def _is_table(path: Path) -> bool:
@@ -161,12 +181,17 @@ def attach_by_name(rows: Sequence[Row], files: Sequence[str]) -> list[Row]:
         matches = [
             file for file in files
             if folded(file) not in taken
-            and name in (PurePosixPath(folded(file)).stem, PurePosixPath(folded(file)).name)
+            and name in _names_for(folded(file))
         ]  # fmt: skip
         if "file" not in row.cells and len(matches) == 1:
             row = replace(row, cells={**row.cells, "file": matches[0]})
         attached.append(row)
     return attached
+
+
+def _names_for(file: str) -> tuple[str, ...]:
+    whole = shards.whole_name(path := Path(file))
+    return whole.stem, whole.name, *([path.parent.name] if shards.is_index(path) else [])
 
 
 def locate(base: Path, name: str, source: Path) -> Path | None:
@@ -181,4 +206,35 @@ def locate(base: Path, name: str, source: Path) -> Path | None:
             alike = [p.name for p in path.iterdir() if folded(p.name) == folded(part)]
             part = alike[0] if len(alike) == 1 else part
         path = path / part
-    return path if os.path.isfile(path) else None
+    return model_at(path) if os.path.isfile(path) or os.path.isdir(path) else None
+
+
+def model_at(path: Path) -> Path:
+    """A shard stands for its index, and a folder for its one model, if it has just one."""
+    if not path.is_dir():
+        return shards.index_of(path) or path
+    files = (p for p in path.iterdir() if p.is_file() and not archive.is_litter((p.name,)))
+    models = shards.without_shards([p for p in files if _is_model(p) and not is_validation(p)])
+    return one_model(models) or path
+
+
+def one_model(files: Sequence[Path]) -> Path | None:
+    """Of a folder's checkpoints, the only one, or the one that Hugging Face would load."""
+    if len(files) == 1:
+        return files[0]
+    names = [shards.whole_name(file).name for file in files]
+    usual = [name for name in _USUAL_NAMES if name in names]
+    # An export also has model.pt. Adapters beside a whole model may be two different models.
+    is_export = "model.pt" in names and files[0].with_name("certificate.json").is_file()
+    formats_of_one = len(usual) == len(files) and len({"adapter" in n for n in usual}) == 1
+    return files[names.index(usual[0])] if usual and (is_export or formats_of_one) else None
+
+
+def spellings(checkpoints: Sequence[Path], root: Path) -> dict[str, str]:
+    """Each folded `file` cell that means one of the checkpoints: its path, a shard, its folder."""
+    found = {}
+    for file in checkpoints:
+        alone = one_model([one for one in checkpoints if one.parent == file.parent]) == file
+        for path in (*shards.parts(file), *[file.parent] * alone):
+            found[folded(path.relative_to(root).as_posix())] = file.relative_to(root).as_posix()
+    return found

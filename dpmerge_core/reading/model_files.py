@@ -56,7 +56,7 @@ def read_models(rows: Sequence[Row], locate: Locate) -> list[ModelFiles]:
 
 
 def _with_checkpoint(model: ModelFiles, locate: Locate) -> ModelFiles:
-    from dpmerge_core.reading.checkpoints.checkpoint import read_checkpoint
+    from dpmerge_core.reading.checkpoints.described import read_described
 
     cell = model.rows[0].cells["file"]
     if (file := locate(cell)) is None:
@@ -64,7 +64,7 @@ def _with_checkpoint(model: ModelFiles, locate: Locate) -> ModelFiles:
             f"{model.where}: file {quoted(cell)} is not among the files given. Add it, correct its "
             "name, or clear the cell to get ε alone."
         )
-    checkpoint = read_checkpoint(file)
+    checkpoint = read_described(file)
     beside, ignored = companions.rows_beside(file)
     rows, notices = (*model.rows, *beside, *checkpoint.rows), (*ignored, *checkpoint.notices)
     return replace(model, rows=rows, file=file, checkpoint=checkpoint, notices=notices)

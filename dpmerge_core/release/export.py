@@ -17,6 +17,7 @@ from dpmerge_core.formats.stored import Stored
 from dpmerge_core.ledger.store import Ledger
 from dpmerge_core.merging.evaluation import Evaluation
 from dpmerge_core.merging.outcomes import Outcome
+from dpmerge_core.reading.checkpoints import shards
 from dpmerge_core.release import card, draws, entering, folder, weights
 from dpmerge_core.release.decision import Decision, Request, decide
 from dpmerge_core.release.record import record_of
@@ -57,7 +58,7 @@ def export(evaluation: Evaluation, out: Path, ledger: Ledger, request: Request) 
     with folder.reserved(out, draws.request_id(evaluation.portfolio, evaluation.merge)) as scratch:
         # A draw's result may not be seen before it is stored. Any other is read now.
         known = decision.possible
-        merged = weights.merged(known[0]) if len(known) == 1 else None
+        merged = weights.merged(known[0], evaluation.portfolio) if len(known) == 1 else None
         average = merged and len(known[0].models) > 1 and weights.fingerprint(merged)
 
         # 2. The check, the draw and the entry are one transaction, on the ledger as it is by now.
@@ -72,7 +73,8 @@ def export(evaluation: Evaluation, out: Path, ledger: Ledger, request: Request) 
         guarantee = decision.guarantee(shipped)
         drawn = shipped.models[0].name if evaluation.is_lottery else None
         with folder.failing_as(out, entry.number):
-            files = weights.write(scratch / "public", shipped, merged or weights.merged(shipped))
+            merged = merged or weights.merged(shipped, evaluation.portfolio)
+            files = weights.write(scratch / "public", shipped, merged)
             stated = _certificate(decision, guarantee, keys, files)
             _write_json(scratch / "public" / "certificate.json", stated)
             (scratch / "public" / "README.md").write_text(card.model_card(stated), encoding="utf-8")
@@ -105,7 +107,10 @@ def _input_hashes(evaluation: Evaluation) -> dict[Path, str]:
     try:
         for model in models:
             averaging.check_unchanged(model)
-        files = [*(model.file for model in models), data and data.file]
+        files = [
+            *(part for m in models if m.file for part in shards.parts(m.file)),
+            data and data.file,
+        ]
         return {file: storage.sha256(file) for file in files if file}
     except OSError as error:
         raise InputError(

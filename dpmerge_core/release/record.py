@@ -10,6 +10,7 @@ from dpmerge_core.common.errors import Notice
 from dpmerge_core.formats.ledger import Entry, ExportEntry
 from dpmerge_core.formats.record import LedgerLink, Record, ValidationFile
 from dpmerge_core.ledger.dataset import UNNAMED
+from dpmerge_core.reading.checkpoints import shards
 from dpmerge_core.release.decision import Decision
 
 
@@ -27,6 +28,8 @@ def record_of(
         about["metadata"] = {column: json_epsilon(value) for column, value in stated.items()}
         if model.file:
             about |= {"sha256": hashes[model.file], "fingerprint": model.fingerprint}
+            if parts := shards.listed(model.file):
+                about["shards"] = {part.name: hashes[part] for part in parts}
     return Record(
         target_epsilon=decision.request.target,
         dataset=body.dataset,

@@ -5,8 +5,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from dpmerge_core.portfolio.model import Model, Portfolio
+from dpmerge_core.reading.checkpoints.adapter_keys import plain_name
 from dpmerge_core.reading.checkpoints.tensors import Tensors
-from dpmerge_core.scoring import Unscorable, averaging, lora
+from dpmerge_core.scoring import averaging, lora, updates
+from dpmerge_core.scoring.networks import choice
 
 # Lightning saves the loss function's buffers with the network.
 _OF_THE_LOSS = re.compile(r"(criterion|loss\w*)\.(pos_)?weight")
@@ -30,14 +32,14 @@ def base_of(model: Model, portfolio: Portfolio) -> Model | None:
     parent = next((m for m in portfolio.models if m.name in model.ancestors[-1:]), None)
     if parent is None or parent.checkpoint is None:
         return None
-    own = {lora.plain_name(key) for key in _running(model)}
+    own = {plain_name(key) for key in _running(model)}
     return parent if own < shapes(parent, portfolio).keys() else None
 
 
 def shapes(model: Model, portfolio: Portfolio) -> dict[str, tuple[int, ...]]:
     base = base_of(model, portfolio)
     held = lora.shapes_of(model)
-    own = {lora.plain_name(key): held[key] for key in _running(model)}
+    own = {plain_name(key): held[key] for key in _running(model)}
     return (shapes(base, portfolio) if base else {}) | own
 
 
@@ -49,20 +51,35 @@ def tensors(
     load: averaging.Load,
 ) -> Tensors:
     """`preloaded` is what the network's own module holds."""
-    first, merged = models[0], averaging.average(models, weights, load)
+    first = models[0]
     base = base_of(first, portfolio)
     found = tensors([base], [1.0], portfolio, preloaded, load) if base else {}
-    for key in _running(first):
-        tensor = merged[key]
-        found[lora.plain_name(key)] = tensor.float() if tensor.is_floating_point() else tensor
+    frozen = preloaded | found
+    merged = averaging.average(models, weights, load, lambda: frozen)
+    own = {plain_name(key): merged[key] for key in _running(first)}
+    found |= {key: t.float() if t.is_floating_point() else t for key, t in own.items()}
     for adapter in lora.adapters(lora.shapes_of(first)):
-        weight = found.get(adapter.target, preloaded.get(adapter.target))
-        if weight is None:
-            raise Unscorable(
-                "it holds adapters without their base. Add the base's checkpoint, and name it in "
-                "the parent column."
-            )
-        a, b = merged[adapter.a], merged[adapter.b]
-        scale = lora.scale(first, len(a)) if len(models) == 1 else 1.0
-        found[adapter.target] = weight + scale * lora.update(adapter, a, b, weight.shape, first)
+        weight = updates.base_tensor(preloaded | found, adapter.target)
+        # An average has a scale of 1, and a file's own base weight is already without the start.
+        alone = len(models) == 1
+        scale = lora.scale(first, adapter) if alone else 1.0
+        start = lora.start_of(first, adapter) if alone and adapter.target not in own else None
+        layer = updates.Layer(adapter, weight, first)
+        found[adapter.target] = layer.adapted(merged, scale, start)
+        if adapter.bias:
+            bias = updates.base_tensor(preloaded | found, adapter.target_bias)
+            found[adapter.target_bias] = bias + scale * merged[adapter.bias].float()
     return found
+
+
+def frozen_base(model: Model, portfolio: Portfolio) -> Tensors:
+    """What lies under a model's adapters: its parent's file, or its network's own tensors."""
+    found = shapes(model, portfolio)
+    base, targets = base_of(model, portfolio), lora.adapters(lora.shapes_of(model))
+    preloaded: Tensors = {}
+    if any(adapter.target not in found for adapter in targets):
+        network = choice.network_for(found, model.training, portfolio.factories, lambda: None)
+        preloaded = network.preloaded
+    return preloaded | (
+        tensors([base], [1.0], portfolio, preloaded, averaging.load) if base else {}
+    )

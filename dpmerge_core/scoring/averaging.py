@@ -8,9 +8,10 @@ import torch
 from dpmerge_core.common import progress
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.portfolio.model import Model
-from dpmerge_core.reading.checkpoints.checkpoint import read_checkpoint
+from dpmerge_core.reading.checkpoints.adapter_keys import is_adapter_key
+from dpmerge_core.reading.checkpoints.described import read_described
 from dpmerge_core.reading.checkpoints.tensors import Tensors, load_tensors
-from dpmerge_core.scoring import lora
+from dpmerge_core.scoring import adapter_average, lora
 
 _SLICES = 8
 _LEAST_SLICE = 2**22
@@ -20,8 +21,16 @@ Load = Callable[[Model], Tensors]
 
 
 def check_unchanged(model: Model) -> None:
-    assert model.file
-    if not model.file.is_file() or read_checkpoint(model.file).fingerprint != model.fingerprint:
+    assert model.file and model.checkpoint
+    then, now = model.checkpoint, model.file.is_file() and read_described(model.file)
+    if (
+        not now
+        or any(
+            getattr(now, fact) != getattr(then, fact)
+            for fact in ("fingerprint", "adapter", "labels")
+        )
+        or now.tensors.keys() != then.tensors.keys()
+    ):
         raise InputError(f"{model.file.name}: it has changed since it was read. Load it again.")
 
 
@@ -32,11 +41,19 @@ def load(model: Model) -> Tensors:
     return load_tensors(model.file)
 
 
-def average(models: Sequence[Model], weights: Sequence[float], load: Load = load) -> Tensors:
-    """Σ weightᵢ·θᵢ, in the first model's key order and dtypes."""
+def average(
+    models: Sequence[Model],
+    weights: Sequence[float],
+    load: Load = load,
+    base: Callable[[], Tensors] = dict,
+) -> Tensors:
+    """Σ weightᵢ·θᵢ, in the first model's key order and dtypes.
+
+    `base` gives the frozen weights under adapters. Only PiSSA, OLoRA and DoRA need them.
+    """
     shapes = lora.shapes_of(models[0])
     adapters = lora.adapters(shapes) if len(models) > 1 else []
-    plain = {key: shape for key, shape in shapes.items() if not (adapters and lora.is_factor(key))}
+    plain = {key: shape for key, shape in shapes.items() if not (adapters and is_adapter_key(key))}
     assert models[0].checkpoint
     types = {key: facts.dtype for key, facts in models[0].checkpoint.tensors.items()}
     # Allocated first: among the short-lived sums they would leave the heap full of holes.
@@ -47,7 +64,7 @@ def average(models: Sequence[Model], weights: Sequence[float], load: Load = load
     for keys in progress.track(list(_slices(plain)), "Averaging the weights…"):
         _average_into({key: merged[key] for key in keys}, models, weights, load)
     if adapters:
-        _merge_adapters(merged, adapters, models, weights, load)
+        adapter_average.add_to(merged, models, weights, load, base)
     return {key: merged[key] for key in shapes}
 
 
@@ -87,36 +104,3 @@ def _average_into(
         add(load(model), weight, first=not at)
     for key, whole in total.items():
         merged[key].copy_(whole)
-
-
-def merged_rank(models: Sequence[Model]) -> int:
-    """The rank that holds the models' summed updates exactly."""
-    all_shapes = map(lora.shapes_of, models)
-    return sum(max(shapes[one.a][0] for one in lora.adapters(shapes)) for shapes in all_shapes)
-
-
-def _merge_adapters(
-    merged: Tensors,
-    adapters: list[lora.Adapter],
-    models: Sequence[Model],
-    weights: Sequence[float],
-    load: Load,
-) -> None:
-    """Into the base weight where the file has it. Else as one adapter, whose alpha is its rank."""
-    factors = [
-        {key: tensor.clone() for key, tensor in load(model).items() if lora.is_factor(key)}
-        for model in models
-    ]
-    holders, rank = {lora.plain_name(key): key for key in merged}, merged_rank(models)
-    for one in adapters:
-        terms = [
-            (weight * lora.scale(model, len(own[one.a])), own[one.a], own[one.b])
-            for model, weight, own in zip(models, weights, factors, strict=True)
-        ]
-        if (key := holders.get(one.target)) is None:
-            merged[one.a], merged[one.b] = lora.refactored(terms, rank)
-            continue
-        shape = merged[key].shape
-        change = sum(w * lora.update(one, a, b, shape, models[0]) for w, a, b in terms)
-        merged[key] = (merged[key] + change).to(merged[key].dtype).contiguous()
-        merged[one.a], merged[one.b] = (torch.zeros_like(factor) for factor in terms[0][1:])

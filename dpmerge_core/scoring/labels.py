@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,80 @@ from numpy.typing import NDArray
 
 from dpmerge_core.common.display import listing, quoted
 from dpmerge_core.common.errors import InputError
+from dpmerge_core.portfolio.model import Model
 from dpmerge_core.reading.validation.examples import Validation
+from dpmerge_core.scoring import Unscorable
+
+
+def _saved(model: Model) -> Sequence[str]:
+    return model.checkpoint.labels if model.checkpoint else ()
+
+
+def _folded(names: Sequence[str]) -> list[str]:
+    return [name.casefold() for name in names]
+
+
+def _reordered(ours: Sequence[str], theirs: Sequence[str]) -> bool:
+    """Whether they are the same names in another order."""
+    ours, theirs = _folded(ours), _folded(theirs)
+    return ours != theirs and sorted(ours) == sorted(theirs)
+
+
+def stated(model: Model) -> Sequence[str]:
+    """Its classes in output order: from the classes column, or else from its config.json."""
+    return _listed(model.training.classes) if model.training.classes else _saved(model)
+
+
+def clash(first: Model, second: Model) -> str:
+    """Why their outputs do not mean the same, if they do not."""
+    ours, theirs = stated(first), stated(second)
+    if _reordered(_saved(first), _saved(second)):
+        ours, theirs = _saved(first), _saved(second)
+    if not (ours and theirs) or _folded(ours) == _folded(theirs):
+        return ""
+    both_typed = first.training.classes and second.training.classes and ours != _saved(first)
+    return (
+        f"their {'classes' if both_typed else 'classes (id2label in config.json)'} differ in name "
+        f"or order, {listing(ours)} against {listing(theirs)}, so an output would blend two "
+        "classes. Train them with one label order."
+    )
+
+
+def classes_for(
+    model: Model, others: Sequence[Model], data: Validation, outputs: int, default: str | None
+) -> str | None:
+    """The `classes` to score it by. None where the labels are the outputs' numbers."""
+    # A config.json may be left from before the head was replaced.
+    saved = _saved(model) if len(_saved(model)) == max(outputs, 2) else ()
+    if _reordered(saved, stated(model)):
+        raise Unscorable(
+            f"{model.name} cannot be scored: its classes column and id2label in its config.json "
+            "give different orders. Correct one.",
+            ("classes",),
+        )
+    if data.labels.dtype.kind == "U":
+        return model.training.classes or (json.dumps(saved) if saved else default)
+    if saved and {f"{float(value):g}" for value in np.unique(data.labels)} <= set(saved):
+        return json.dumps(saved)
+    if other := next((other for other in others if _reordered(saved, _saved(other))), None):
+        raise Unscorable(
+            f"{model.name} cannot be scored: the labels in {data.file.name} are numbers, and it "
+            f"and {other.name} number their classes differently (id2label). Give the labels as "
+            "names."
+        )
+    return None
+
+
+def shared_order(classes: str | None, models: Sequence[Model]) -> tuple[str | None, list[int]]:
+    """The first model's order of these classes, and the outputs to take for it, if they differ.
+
+    Scores by class are compared across models, so all must number the classes alike.
+    """
+    ours = _folded(_listed(classes)) if classes else []
+    first = next((stated(m) for m in models if sorted(_folded(stated(m))) == sorted(ours)), ())
+    if not _reordered(ours, first) or len(set(ours)) < len(ours):
+        return classes, []
+    return json.dumps(first), [ours.index(name) for name in _folded(first)]
 
 
 def truth(
@@ -47,7 +121,9 @@ def truth(
     }
     if unknown := [name for name in found if name not in index and name.casefold() not in index]:
         raise InputError(
-            f"{data.file.name}: label {quoted(unknown[0])} is not in the classes column. Add it."
+            f"{data.file.name}: label {quoted(unknown[0])} is not among the model's classes "
+            f"({listing(names)}). List them in the classes column, in output order, as the data "
+            "spells them."
         )
     return np.array([index.get(n, index.get(n.casefold())) for n in found])[rows], names, note
 

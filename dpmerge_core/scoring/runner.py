@@ -17,6 +17,7 @@ from dpmerge_core.common import progress
 from dpmerge_core.common.display import listing, quoted
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.portfolio.model import Model, Portfolio
+from dpmerge_core.reading.checkpoints import shards
 from dpmerge_core.reading.checkpoints.tensors import Tensors
 from dpmerge_core.reading.validation.examples import Validation
 from dpmerge_core.scoring import Unscorable, assembly, averaging, labels, lora
@@ -39,9 +40,11 @@ class Runner:
     def __init__(self, portfolio: Portfolio, data: Validation, group: str | None) -> None:
         self.portfolio, self.data, self.group = portfolio, data, group
         self.all_rows = np.arange(len(data.x))
-        small = sum(m.file.stat().st_size for m in portfolio.models if m.file) <= _KEEP_BYTES
+        files = (part for m in portfolio.models if m.file for part in shards.parts(m.file))
+        small = sum(file.stat().st_size for file in files) <= _KEEP_BYTES
         self._load = cache(_in_memory) if small else averaging.load
         self._truth = cache(lambda outputs, names: labels.truth(data, outputs, names))
+        self._classes = cache(self._classes_of)
         self._kind = cache(self._kind_of)
         self._setups: dict[object, Setup] = {}
         self._singles: dict[Model, NDArray[np.float32]] = {}
@@ -131,7 +134,9 @@ class Runner:
             outputs = sum(terms, next(terms))
         else:
             outputs = self._run(models, weights, rows)
-        found = self._predictions(models[0], setup.network, outputs, rows)
+        # Of models that can be averaged, any that names its classes speaks for all.
+        named = next(filter(labels.stated, models), models[0])
+        found = self._predictions(named, setup.network, outputs, rows)
         notes = [f"Run as {setup.network.description}.", *setup.inputs.notes, found.note]
         if len(models) == 1:
             adapted = lora.is_adapted(models[0])
@@ -158,10 +163,19 @@ class Runner:
     def _predictions(
         self, model: Model, network: Network, outputs: NDArray[np.float32], rows: Rows
     ) -> Predictions:
-        named = self.data.labels.dtype.kind == "U"
-        classes = model.training.classes or (network.classes if named else None)
+        classes, order = self._classes(model, outputs.shape[1], network.classes)
         truth, names, note = self._truth(outputs.shape[1], classes)
+        if order:
+            # One output is the second class's logit.
+            outputs = outputs[:, order] if outputs.shape[1] > 1 else -outputs
         return Predictions(outputs, truth if rows is self.all_rows else truth[rows], names, note)
+
+    def _classes_of(
+        self, model: Model, outputs: int, default: str | None
+    ) -> tuple[str | None, list[int]]:
+        models = self.portfolio.models
+        own = labels.classes_for(model, models, self.data, outputs, default)
+        return labels.shared_order(own, models)
 
 
 def _in_memory(model: Model) -> Tensors:

@@ -1,19 +1,20 @@
 """Copies files into a workspace, under names that overwrite no model."""
 
 import shutil
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from dpmerge_core.common import storage
 from dpmerge_core.formats.workspace import Scoring
-from dpmerge_core.reading import certificates, folders, model_files
-from dpmerge_core.reading.checkpoints import adapter_settings, companions
+from dpmerge_core.reading import archive, certificates, folders, model_files
+from dpmerge_core.reading.checkpoints import adapter_settings, companions, shards
 from dpmerge_core.reading.folders import folded
 from dpmerge_core.reading.validation.examples import load_validation
 from dpmerge_core.reading.validation.table import NoLabelColumn
-from dpmerge_core.workspace import packing
-from dpmerge_core.workspace.store import OWN, Workspace
+from dpmerge_core.workspace import belongings, packing
+from dpmerge_core.workspace.store import LOOSE, OWN, Workspace
 
 
 def set_validation(workspace: Workspace, path: Path) -> None:
@@ -55,16 +56,12 @@ def import_portfolio(workspace: Workspace, path: Path) -> None:
     workspace.files.mkdir(parents=True, exist_ok=True)
     copied = []
     for row, name in zip(rows, model_files.names_of(rows), strict=True):
-        if file := "file" in row.cells and folders.locate(base, row.cells["file"], path):
-            known = file.suffix.lower() in folders.CHECKPOINTS
-            target = free_name(workspace.files / (file.name if known else f"{file.name}.pt"))
-            shutil.copyfile(file, target)
-            copy_companions(file, target)
-            for beside in filter(certificates.is_certificate, file.parent.glob("*.json")):
-                shutil.copyfile(
-                    beside, free_name(workspace.files / "certificate.json", same_as=beside)
-                )
-            row = replace(row, cells={"name": name, **row.cells, "file": target.name})
+        file = folders.locate(base, row.cells["file"], path) if "file" in row.cells else None
+        if file and file.is_file():
+            leaf = Path(file.name if folders.is_checkpoint(file) else f"{file.name}.pt")
+            folder = archive.safe_path(file.parent.name) if _needs_folder(file) else None
+            stored = store_checkpoint(workspace, file, folder / leaf if folder else leaf)
+            row = replace(row, cells={"name": name, **row.cells, "file": stored})
         for key in ("parent", "certificate"):
             places = model_files.certificate_places(row.cells[key]) if key in row.cells else []
             found = (folders.locate(base, place, path) for place in places)
@@ -79,14 +76,75 @@ def import_portfolio(workspace: Workspace, path: Path) -> None:
         set_validation(workspace, validation)
 
 
-def copy_companions(file: Path, target: Path) -> None:
+def store_checkpoint(
+    workspace: Workspace, file: Path, wanted: PurePath, *, upload: bool = False
+) -> str:
+    """Stores a model with all its files, as `wanted` if that is free. Returns its `file` cell.
+
+    An upload is moved, and takes the place of an identical one.
+    """
+    places = _places(workspace.files, wanted, file, upload)
+    target = next(place for place in places if _fits(file, place))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    whole = shards.whole_name(target)
     pairs = [
-        (companions.sidecar_of(file), companions.sidecar_of(target) or target.with_suffix(".json")),
+        (companions.sidecar_of(file), companions.sidecar_of(target) or whole.with_suffix(".json")),
         (adapter_settings.adapter_config_path(file), adapter_settings.adapter_config_path(target)),
+        *((one, target.with_name(one.name)) for one in belongings.folder_files(file.parent)),
     ]
+    for one in filter(certificates.is_certificate, sorted(file.parent.glob("*.json"))):
+        shutil.copyfile(one, free_name(target.with_name(one.name), same_as=one))
     for source, copy in pairs:
         if source and copy and source.is_file():
             shutil.copyfile(source, copy)
+    for part in shards.parts(file):
+        copy = target if part == file else target.with_name(part.name)
+        (shutil.move if upload else shutil.copyfile)(part, copy)
+    return target.relative_to(workspace.files).as_posix()
+
+
+def _needs_folder(file: Path) -> bool:
+    return shards.is_index(file) or bool(belongings.folder_files(file.parent))
+
+
+def _places(root: Path, wanted: PurePath, file: Path, reuse: bool) -> Iterator[Path]:
+    """In the folder that was asked for, then in 'folder (2)', and so on."""
+
+    def within(folder: Path) -> Path:
+        path = folder / wanted.name
+        return path if shards.is_index(file) else free_name(path, file if reuse else None)
+
+    loose = len(wanted.parts) == 1
+    if loose and not _needs_folder(file):
+        yield within(root)
+    folder = root / (LOOSE if loose else wanted.parent)
+    yield within(folder)
+    yield from (within(folder.with_name(f"{folder.name} ({number})")) for number in count(2))
+
+
+def _fits(file: Path, target: Path) -> bool:
+    """Whether it would neither change, nor be described by, the files of a model that is there."""
+    if not target.parent.is_dir():
+        return not target.parent.exists()
+    pairs = [(file.with_name(name), target.with_name(name)) for name in belongings.FOLDER_FILES]
+    if shards.is_index(file):
+        ours = [file, *shards.listed(file)]
+        if any(target.with_name(part.name).exists() for part in ours):
+            pairs += [(part, target.with_name(part.name)) for part in ours]
+    if not all(_content(source) == _content(copy) for source, copy in pairs):
+        return False
+    # model.pt and model.safetensors would share model.json.
+    stem = folded(shards.whole_name(target).stem)
+    others = (p for p in target.parent.iterdir() if p != target and folders.is_checkpoint(p))
+    return all(
+        _content(companions.sidecar_of(other)) == _content(companions.sidecar_of(file))
+        for other in others
+        if folded(shards.whole_name(other).stem) == stem
+    )
+
+
+def _content(path: Path | None) -> str | None:
+    return storage.sha256(path) if path and path.is_file() else None
 
 
 def free_name(path: Path, same_as: Path | None = None) -> Path:

@@ -8,17 +8,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
-from dpmerge_core.common import limits, progress
+from dpmerge_core.common import limits, progress, storage
 from dpmerge_core.common.display import listing, quoted
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.rows import Row
 from dpmerge_core.reading import archive, certificates, folders
-from dpmerge_core.reading.checkpoints import adapter_settings, companions
+from dpmerge_core.reading.checkpoints import adapter_settings, companions, ranks, shards
 from dpmerge_core.reading.folders import folded
 from dpmerge_core.reading.tables import runs_table
 from dpmerge_core.reading.validation.examples import TABLES, load_validation
-from dpmerge_core.workspace import packing
-from dpmerge_core.workspace.copying import copy_companions, free_name, set_validation
+from dpmerge_core.workspace import belongings, packing
+from dpmerge_core.workspace.copying import free_name, set_validation, store_checkpoint
 from dpmerge_core.workspace.rows import merged
 from dpmerge_core.workspace.store import OWN, Workspace
 
@@ -44,7 +44,22 @@ def staged(workspace: Workspace, uploads: Iterable[Upload]) -> Iterator[Path]:
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("wb") as copy:
                 shutil.copyfileobj(stream, copy)
+            if path.name != inside.name and belongings.goes_by_folder(
+                first := Path(folder, inside)
+            ):
+                _drop_repeat(path, first)
         yield Path(folder)
+
+
+def _drop_repeat(path: Path, first: Path) -> None:
+    """Pairing files by the order of upload could join the shards of two models."""
+    if not first.is_file() or storage.sha256(path) != storage.sha256(first):
+        raise InputError(
+            f"Different files are named {quoted(first.name)}, and without their folders it is not "
+            "known which model each belongs to. Upload one model at a time, a whole folder, or a "
+            "zip."
+        )
+    path.unlink()
 
 
 def add_files(workspace: Workspace, uploads: Iterable[Upload]) -> Report:
@@ -71,6 +86,7 @@ class _Intake:
         self.report = Report()
         self.certificates: list[Path] = []
         self.stored: dict[str, str] = {}  # a staged path, folded, to the name it is stored under
+        self.spellings = folders.spellings(self.contents.checkpoints, stage)
 
     def run(self) -> Report:
         contents, state = self.contents, self.workspace.state
@@ -101,9 +117,8 @@ class _Intake:
             folder = table.parent.relative_to(self.stage).as_posix()
             incoming = [self._renamed(row, folder) for row in incoming]
             self.report.added.append(table.name)
-        rows = merged(
-            state.rows, incoming, self.workspace.checkpoints(), list(self.stored.values())
-        )
+        old, incoming = (self._by_ending(rows) for rows in (state.rows, incoming))
+        rows = merged(old, incoming, self.workspace.checkpoints(), list(self.stored.values()))
         if len(rows) > limits.MODELS:
             raise InputError(
                 f"That would make {len(rows)} models, and {limits.MODELS} is the limit."
@@ -121,9 +136,9 @@ class _Intake:
 
     def _sort_others(self) -> list[Path]:
         """Returns the sidecars, all of them readable."""
-        stems = {path.with_suffix("") for path in self.contents.checkpoints} | set(
-            self.contents.checkpoints
-        )
+        names = [shards.whole_name(path) for path in self.contents.checkpoints]
+        stems = {*names, *(path.with_suffix("") for path in names)}
+        shared = {file for path in names for file in belongings.folder_files(path.parent)}
         sidecars, unused = [], self.contents.validation[1:]
         configs = {adapter_settings.adapter_config_path(path) for path in self.contents.checkpoints}
         for path in self.contents.others:
@@ -134,6 +149,10 @@ class _Intake:
                 self.certificates.append(path)
             elif path in configs:
                 runs_table.read_json(path)
+            elif path in shared and not paired:
+                continue
+            elif suffix == ranks.DISTCP:
+                self.report.errors.append(str(ranks.distributed_checkpoint(path)))
             elif suffix == ".json" and (paired or path in self.loose):
                 runs_table.read_sidecar(path)
                 sidecars.append(path)
@@ -185,48 +204,58 @@ class _Intake:
 
     def _prune(self) -> None:
         """Deletes the files of rows that were removed and that undo can no longer bring back."""
-        used = {folded(row.cells.get("file", "")) for row in self.workspace.state.rows}
-        used |= {
-            folded(row.cells.get("file", "")) for row in self.workspace.state.previous_rows or ()
+        space = self.workspace
+        stored = {
+            f for name in space.checkpoints() for f in belongings.files_of(space.files / name)
         }
-        for name in self.workspace.checkpoints():
-            if folded(name) not in used:
-                if sidecar := companions.sidecar_of(self.workspace.files / name):
-                    sidecar.unlink()
-                (self.workspace.files / name).unlink()
+        used = space.files_of([*space.state.rows, *(space.state.previous_rows or ())])
+        for file in stored.difference(used):
+            file.unlink()
 
     def _store_checkpoint(self, path: Path, sidecars: list[Path]) -> None:
-        from dpmerge_core.reading.checkpoints.checkpoint import read_checkpoint
+        from dpmerge_core.reading.checkpoints.described import read_described
 
         sidecar = companions.sidecar_of(path)
         sidecars[:] = [other for other in sidecars if other != sidecar]
         inside = path.relative_to(self.stage)
-        target = free_name(self.workspace.files / inside, same_as=path)
         try:
-            read_checkpoint(path)
+            read_described(path)
         except InputError as error:
             self.report.errors.append(str(error))
             return
-        target.parent.mkdir(parents=True, exist_ok=True)
-        path.replace(target)
-        copy_companions(path, target)
-        self.stored[folded(inside.as_posix())] = target.relative_to(self.workspace.files).as_posix()
+        stored = store_checkpoint(self.workspace, path, inside, upload=True)
+        self.stored[folded(inside.as_posix())] = stored
         self.report.added.append(path.name)
 
     def _store_late_sidecar(self, path: Path) -> None:
         """A sidecar that came without its checkpoint."""
         stem = folded(path.stem)
         files = [self.workspace.files / name for name in self.workspace.checkpoints()]
-        owners = [file for file in files if stem in (folded(file.stem), folded(file.name))]
+        names = {file: shards.whole_name(file) for file in files}
+        owners = [f for f, name in names.items() if stem in (folded(name.stem), folded(name.name))]
         if len(owners) != 1:
             self.report.errors.append(
                 f"{path.name}: a sidecar is named after one checkpoint, and there is no single "
                 f"{path.stem}.pt. It was not used. Rename it, or upload the two together."
             )
             return
-        shutil.copyfile(path, companions.sidecar_of(owners[0]) or owners[0].with_suffix(".json"))
+        owner = owners[0]
+        shutil.copyfile(path, companions.sidecar_of(owner) or names[owner].with_suffix(".json"))
         self.report.added.append(path.name)
 
     def _renamed(self, row: Row, folder: str) -> Row:
-        stored = self.stored.get(folded(f"{folder}/{row.cells.get('file', '')}"))
+        cell = folded(f"{folder}/{row.cells['file']}") if "file" in row.cells else ""
+        stored = self.stored.get(folded(self.spellings.get(cell, "")))
         return replace(row, cells={**row.cells, "file": stored}) if stored else row
+
+    def _by_ending(self, rows: Sequence[Row]) -> list[Row]:
+        """A table that came on its own may say 'a' for the 'runs/a/model.bin' of an earlier zip."""
+        known, found = self.workspace.spellings(), []
+        for row in rows:
+            cell = folded(row.cells["file"]) if "file" in row.cells else None
+            ending = {name for spelling, name in known.items() if spelling.endswith(f"/{cell}")}
+            files = {known[cell]} if cell in known else ending if cell else set()
+            found.append(
+                replace(row, cells={**row.cells, "file": min(files)}) if len(files) == 1 else row
+            )
+        return found

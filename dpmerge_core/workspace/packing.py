@@ -10,8 +10,6 @@ from dpmerge_core.common import progress
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.workspace import state_to_json
 from dpmerge_core.reading import archive
-from dpmerge_core.reading.checkpoints import adapter_settings, companions
-from dpmerge_core.reading.folders import folded
 from dpmerge_core.workspace import store
 from dpmerge_core.workspace.store import Workspace
 
@@ -22,14 +20,7 @@ _PARTS = ("files", "validation")
 def pack(workspace: Workspace, out: Path) -> None:
     """Models whose rows were deleted are left out."""
     state = replace(workspace.state, previous_rows=None)
-    used = {folded(row.cells.get("file", "")) for row in state.rows}
-    files = [workspace.files / name for name in workspace.checkpoints() if folded(name) in used]
-    beside = (
-        f
-        for c in files
-        for f in (companions.sidecar_of(c), adapter_settings.adapter_config_path(c))
-    )
-    files += [file for file in beside if file and file.is_file()]
+    files = workspace.files_of(state.rows)
     files += [workspace.files / name for name in workspace.certificates()]
     if state.validation_file:
         files.append(workspace.validation_folder / state.validation_file)

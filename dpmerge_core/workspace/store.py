@@ -5,6 +5,7 @@ import re
 import secrets
 import shutil
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,12 +22,16 @@ from dpmerge_core.ledger.store import Ledger, installation
 from dpmerge_core.portfolio import build
 from dpmerge_core.portfolio.build import Draft
 from dpmerge_core.reading import archive, certificates, folders, model_files
+from dpmerge_core.reading.checkpoints import shards
 from dpmerge_core.reading.tables import runs_table
 from dpmerge_core.reading.tables.columns import COLUMNS
 from dpmerge_core.reading.validation.examples import METRIC_KEYS
+from dpmerge_core.workspace import belongings
 
 STATE_FILE = "workspace.json"
 OWN = "own"
+# The folder for a model that needs one of its own, and was uploaded without.
+LOOSE = "upload"
 
 
 def new_token() -> str:
@@ -138,8 +143,25 @@ class Workspace:
 
     def checkpoints(self) -> list[str]:
         """The stored checkpoints, as `file` cells name them."""
-        found = (p for p in self.files.rglob("*") if p.suffix.lower() in folders.CHECKPOINTS)
-        return sorted(path.relative_to(self.files).as_posix() for path in found if path.is_file())
+        found = [
+            path
+            for path in self.files.rglob("*")
+            if folders.is_checkpoint(path)
+            and path.is_file()
+            and path.name not in belongings.FOLDER_FILES
+        ]
+        return sorted(p.relative_to(self.files).as_posix() for p in shards.without_shards(found))
+
+    def spellings(self) -> dict[str, str]:
+        return folders.spellings([self.files / name for name in self.checkpoints()], self.files)
+
+    def files_of(self, rows: Iterable[Row]) -> list[Path]:
+        """All the files of the models that these rows name."""
+        known = self.spellings()
+        names = (
+            known.get(folders.folded(row.cells["file"])) for row in rows if "file" in row.cells
+        )
+        return [file for name in names if name for file in belongings.files_of(self.files / name)]
 
     def certificates(self) -> list[str]:
         found = filter(certificates.is_certificate, self.files.rglob("*.json"))
@@ -148,21 +170,24 @@ class Workspace:
     def namesakes(self, file: str) -> list[str]:
         """The models' files that were uploaded under this name: 'a.pt', 'a (2).pt', …"""
 
-        def first_name(name: str) -> str:
-            return re.sub(r" \(\d+\)(?=\.\w+$)", "", folders.folded(name).rpartition("/")[2])
+        def as_uploaded(name: str) -> str:
+            return re.sub(r" \(\d+\)(?=\.\w+$|/)", "", folders.folded(name)).removeprefix(
+                f"{LOOSE}/"
+            )
 
-        files = [row.cells["file"] for row in self.state.rows if "file" in row.cells]
-        same = [
-            name for name in files if first_name(name) == folders.folded(file).rpartition("/")[2]
-        ]
-        return same if len({name.rpartition("/")[2] for name in same}) > 1 else []
+        def leaf(name: str) -> str:
+            return name.rpartition("/")[2]
+
+        files = dict.fromkeys(row.cells["file"] for row in self.state.rows if "file" in row.cells)
+        same = [name for name in files if leaf(as_uploaded(name)) == leaf(folders.folded(file))]
+        # Folders that came with the files tell them apart. Numbers that were added here do not.
+        renamed = len(set(map(leaf, same))) > 1 or len(set(map(as_uploaded, same))) < len(same)
+        return same if renamed else []
 
     def draft(self) -> Draft:
         # Cells are looked up in this list, so they can name no file outside the workspace.
-        known = {
-            folders.folded(name): self.files / name
-            for name in (*self.checkpoints(), *self.certificates())
-        }
+        names = self.spellings() | {folders.folded(name): name for name in self.certificates()}
+        known = {spelling: self.files / name for spelling, name in names.items()}
         rows = self.state.rows
         read = model_files.read_models(rows, lambda name: known.get(folders.folded(name)))
         draft = build.build(read, self.state.notices)

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dpmerge_core.common import limits, storage
+from dpmerge_core.common import limits
 from dpmerge_core.common.display import quoted
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats import recorder
 from dpmerge_core.formats.rows import Row
-from dpmerge_core.reading.checkpoints import arguments
+from dpmerge_core.reading.checkpoints import arguments, shards
 from dpmerge_core.reading.checkpoints.checkpoint_info import Checkpoint, TensorFacts
 from dpmerge_core.reading.checkpoints.opening import open_checkpoint
-from dpmerge_core.reading.checkpoints.tensors import Tensors, find_weights
+from dpmerge_core.reading.checkpoints.tensors import Tensors, aliases, find_weights, unwrapped
 from dpmerge_core.reading.tables import runs_table
 from dpmerge_core.reading.tables.columns import parse_history
 from dpmerge_core.steps import Phase
@@ -28,7 +28,7 @@ _NOT_METADATA = ("format", "dpmerge_version", recorder.WATCHED)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    return _read(path, storage.stamp(path))
+    return _read(path, shards.stamp(path))
 
 
 def forget() -> None:
@@ -42,7 +42,9 @@ def _read(path: Path, stamp: object) -> Checkpoint:
     facts = {name: _facts(path, name, tensor) for name, tensor in weights.items()}
     extras = contents if isinstance(contents, Mapping) else {}
     header = extras.get("__metadata__")
-    pairs = header.items() if isinstance(header, Mapping) else ()
+    pairs = [*header.items()] if isinstance(header, Mapping) else []
+    tied = aliases(contents, weights)
+    pairs = [(k, v) for k, v in pairs if unwrapped(str(k)) not in tied]
     metadata, notices = runs_table.read_pairs(
         path.name, [(str(k), v) for k, v in pairs if k not in _NOT_METADATA]
     )
@@ -53,7 +55,8 @@ def _read(path: Path, stamp: object) -> Checkpoint:
     optimizer = Row(f"{path.name}, optimizer state", arguments.optimizer_cells(saved))
     return Checkpoint(
         fingerprint=fingerprint(facts),
-        tensors=facts,
+        # The fingerprint is of what is stored, as it was before aliases were read.
+        tensors=facts | {alias: facts[name] for alias, name in tied.items()},
         history=_history(extras, path),
         rows=(metadata, optimizer, stated),
         resumed_from=arguments.resumed_from(saved),

@@ -1,6 +1,7 @@
 """What a checkpoint file says about itself, without its tensors."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,9 @@ class TensorFacts:
 class Checkpoint:
     fingerprint: str
     tensors: dict[str, TensorFacts]
+    # From the files beside it: peft's settings, and the classes' names in output order.
+    adapter: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    labels: tuple[str, ...] = field(default=(), kw_only=True)
     history: tuple[Phase, ...] = ()
     # Safetensors metadata, the optimizer's settings, and the script's saved arguments.
     rows: tuple[Row, ...] = ()

@@ -7,14 +7,15 @@ from dpmerge_core.common import limits
 from dpmerge_core.common.display import listing
 from dpmerge_core.common.errors import InputError, Notice
 from dpmerge_core.formats.rows import Row
-from dpmerge_core.reading.checkpoints import adapter_settings, arguments
+from dpmerge_core.reading.checkpoints import adapter_settings, arguments, shards
 from dpmerge_core.reading.tables import runs_table
 
 _SETTINGS_FILES = ("config", "args", "hparams", "params", "settings", "training_args")
 
 
 def sidecar_of(file: Path) -> Path | None:
-    wanted = {f"{file.stem}.json".casefold(), f"{file.name}.json".casefold()}
+    names = [shards.whole_name(file), *shards.listed(file)]
+    wanted = {f"{name}.json".casefold() for one in names for name in (one.stem, one.name)}
     found = sorted(path for path in file.parent.iterdir() if path.name.casefold() in wanted)
     if len(found) > 1:
         raise InputError(

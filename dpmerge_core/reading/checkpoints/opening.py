@@ -6,18 +6,22 @@ import pickletools
 import threading
 import warnings
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import safetensors
 import torch
 
 from dpmerge_core.common import limits
+from dpmerge_core.common.display import quoted
 from dpmerge_core.common.errors import InputError
+from dpmerge_core.reading.checkpoints import ranks, shards
 
 RESAVE = "torch.save(model.state_dict(), 'model.pt')"
-# torch's list of allowed classes belongs to the whole process.
+# torch's list of allowed classes belongs to the whole process. Reading it needs the lock too:
+# what another thread allows for the moment would pass for allowed.
 _ALLOWING = threading.Lock()
 
 
@@ -38,6 +42,51 @@ def open_checkpoint(path: Path) -> Any:
 
     A safetensors header's metadata comes under '__metadata__'.
     """
+    ranks.check_name(path)
+    if path.is_dir():
+        raise InputError(
+            f"{path.name}: this folder holds no checkpoint, or several. Name the model's file."
+        )
+    if shards.is_index(path):
+        return _open_shards(path)
+    shards.check_not_a_shard(path)
+    return _open_file(path)
+
+
+def _open_shards(index: Path) -> dict[str, Any]:
+    """What one file of all the shards' tensors would hold."""
+    places, files = shards.weight_map(index), shards.listed(index)
+    shards.check_complete(index, files)
+    tensors: dict[str, Any] = {}
+    header: dict[str, str] = {}
+    for file in files:
+        contents = _open_file(file)
+        contents = contents if isinstance(contents, Mapping) else {}
+        held = contents["state_dict"] if "__metadata__" in contents else contents
+        expected = {name for name, shard in places.items() if shard == file.name}
+        found = {name for name, value in held.items() if isinstance(value, torch.Tensor)}
+        if odd := (expected ^ found) | (held.keys() - found):
+            raise InputError(
+                f"{index.name}: it and the shard {file.name} disagree about "
+                f"{quoted(min(map(str, odd)))}. Give the files of one save, unchanged."
+            )
+        tensors |= held
+        for key, value in contents.get("__metadata__", {}).items():
+            if header.setdefault(key, value) != value:
+                raise InputError(
+                    f"{index.name}: its shards give different values for {quoted(key)}. Give the "
+                    "files of one save, unchanged."
+                )
+    return {"state_dict": tensors, "__metadata__": header}
+
+
+def _open_file(path: Path) -> Any:
+    contents = _contents(path)
+    ranks.check_contents(path, contents)
+    return contents
+
+
+def _contents(path: Path) -> Any:
     try:
         with path.open("rb") as file:
             start = file.read(9)
@@ -56,7 +105,7 @@ def open_checkpoint(path: Path) -> Any:
         if any(member.filename.endswith("/constants.pkl") for member in members):
             raise whole_module(path)
         stored = all(member.compress_type == zipfile.ZIP_STORED for member in members)
-        return _unpickle(path, torch.serialization.get_unsafe_globals_in_checkpoint(path), stored)
+        return _unpickle(path, _zipped_globals(path), stored)
     except InputError:
         raise
     except Exception as error:
@@ -76,11 +125,27 @@ def whole_module(path: Path) -> InputError:
     )
 
 
+def _zipped_globals(path: Path) -> list[str]:
+    """What the file names and torch does not allow."""
+    # Importing torch.distributed.tensor makes torch allow DTensor, so ask the pickle itself.
+    with zipfile.ZipFile(path) as archive:
+        name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+        with archive.open(name) as file:
+            ranks.check_classes(path, _named(file, pickles=1))
+    with _ALLOWING:
+        return torch.serialization.get_unsafe_globals_in_checkpoint(path)
+
+
+def _named(file: IO[bytes], pickles: int) -> set[str]:
+    opcodes = ((op.name, arg) for _ in range(pickles) for op, arg, _ in pickletools.genops(file))
+    return {str(arg).replace(" ", ".") for name, arg in opcodes if name == "GLOBAL"}
+
+
 def _legacy_globals(path: Path) -> list[str]:
     """What the format before torch 1.6 names. Its fourth pickle holds the object."""
     with path.open("rb") as file:
-        opcodes = [(op.name, arg) for _ in range(4) for op, arg, _ in pickletools.genops(file)]
-    names = {str(arg).replace(" ", ".") for name, arg in opcodes if name == "GLOBAL"}
+        names = _named(file, pickles=4)
+    ranks.check_classes(path, names)
     if any(name.startswith("torch.nn.modules") for name in names):
         raise whole_module(path)
     return [
@@ -95,6 +160,10 @@ def _unpickle(path: Path, unknown: list[str], mapped: bool) -> Any:
         "numpy._core.multiarray.scalar": scalar,
         "numpy.dtype": np.dtype,
         "argparse.Namespace": argparse.Namespace,
+        # torch fills only plain lists and dicts. A defaultdict's factory is never called.
+        "collections.deque": lambda items=(), maxlen=None: list(items),
+        "collections.defaultdict": lambda factory=None: {},
+        **{f"builtins.{factory}": StandIn for factory in ("list", "dict", "int", "float", "str")},
     }
     layers = [name for name in unknown if name.startswith("torch.nn.modules")]
     for name in unknown:

@@ -10,8 +10,9 @@ import torch
 from dpmerge_core.common import limits
 from dpmerge_core.common.display import quoted
 from dpmerge_core.common.errors import InputError
-from dpmerge_core.reading.checkpoints import opening
+from dpmerge_core.reading.checkpoints import opening, ranks
 from dpmerge_core.reading.checkpoints.opening import RESAVE
+from dpmerge_core.reading.tables.columns import column_for
 
 Tensors = dict[str, torch.Tensor]
 
@@ -27,11 +28,30 @@ _OF_A_LAYER = re.compile(r"weight|bias|kernel|lora_")
 
 def load_tensors(path: Path) -> Tensors:
     """The weights under the user's own names, less any wrapper prefix."""
-    return find_weights(opening.open_checkpoint(path), path)
+    contents = opening.open_checkpoint(path)
+    weights = find_weights(contents, path)
+    return weights | {alias: weights[name] for alias, name in aliases(contents, weights).items()}
+
+
+def aliases(contents: Any, weights: Tensors) -> dict[str, str]:
+    """The other names of tied weights, each to the name that is stored.
+
+    safetensors' save_model stores a tied weight once, and lists its other names as metadata.
+    """
+    header = contents.get("__metadata__") if isinstance(contents, Mapping) else None
+    pairs = header.items() if isinstance(header, Mapping) else ()
+    names = ((unwrapped(k), unwrapped(v)) for k, v in pairs if type(k) is type(v) is str)
+    return {
+        alias: name
+        for alias, name in sorted(names)
+        # A setting's value may be a tensor's name by chance, as in name=weight.
+        if name in weights and alias not in weights and not column_for(alias)
+    }
 
 
 def find_weights(contents: Any, path: Path) -> Tensors:
     found = dict(_weights(contents, path, 0, set()))
+    ranks.check_tensors(path, found)
     if not any(tensor.is_floating_point() and tensor.numel() for tensor in found.values()):
         if opening.holds_module(contents):
             raise opening.whole_module(path)

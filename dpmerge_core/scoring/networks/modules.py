@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from dpmerge_core.common.display import listing
+from dpmerge_core.reading.checkpoints.adapter_keys import plain_name
 from dpmerge_core.reading.checkpoints.tensors import Tensors, unwrapped
 from dpmerge_core.scoring import Unscorable, lora
 from dpmerge_core.scoring.networks import Network, Shapes, common_prefix
@@ -36,7 +37,7 @@ def network(
 ) -> Network:
     """`preloaded` names tensors that the checkpoint may lack: the module has the real ones."""
     state = module.eval().float().state_dict(keep_vars=True)
-    own = {lora.plain_name(unwrapped(key)): key for key in state if not lora.is_spare(key)}
+    own = {plain_name(unwrapped(key)): key for key in state if not lora.is_spare(key)}
     root = common_prefix(shapes)
     roots = [root[: at + 1] for at in range(len(root)) if root[at] == "."]
     root = max(["", *roots], key=lambda r: sum(key.removeprefix(r) in own for key in shapes))
@@ -63,11 +64,16 @@ def network(
             tensor.data = torch.zeros_like(tensor)
         elif key in sources and isinstance(tensor, nn.Parameter):
             tensor.data = torch.empty(0)
+    for layer in module.modules():
+        # peft would rescale a weight that DoRA's magnitudes are already folded into.
+        getattr(layer, "lora_variant", {}).clear()
     # functional_call swaps the module's tensors while it runs.
     lock = threading.Lock()
 
     def forward(tensors: Tensors, x: torch.Tensor) -> torch.Tensor:
         given = {mine: t for key, t in tensors.items() for mine in aliases.get(key, ())}
+        # An adapter updates only one name of a tied weight, so each name's own tensor comes first.
+        given |= {own[name]: tensors[root + name] for name in own if root + name in tensors}
         args, keywords = ((), arguments(x)) if arguments else ((x,), {})
         with lock:
             output = torch.func.functional_call(module, given, args, keywords, tie_weights=False)

@@ -1,0 +1,97 @@
+"""A model that was saved as several files. Its index stands for it, and names its shards."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from dpmerge_core.common import storage
+from dpmerge_core.common.display import listing, quoted
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.reading import archive
+from dpmerge_core.reading.tables import runs_table
+
+# A variant goes in the middle: model.safetensors.index.fp16.json.
+_INDEX = re.compile(r"(.+)\.index(\.\w+)?\.json", re.IGNORECASE)
+# Five digits, as Hugging Face writes them: 'fold-1-of-5.pt' is a whole model.
+_NUMBERED = re.compile(r"-\d{5}-of-(\d{5,6})\b")
+
+
+def is_index(path: Path) -> bool:
+    return bool(_INDEX.fullmatch(path.name))
+
+
+def whole_name(file: Path) -> Path:
+    """What the model would be called as one file, which its companions are named after."""
+    match = _INDEX.fullmatch(file.name)
+    return file.with_name(match[1]) if match and match[1].strip(".") else file
+
+
+def count_in_name(file: Path) -> int:
+    """How many shards a file's name says that its model has."""
+    return int(match[1]) if (match := _NUMBERED.search(file.name)) else 1
+
+
+def weight_map(index: Path) -> dict[str, str]:
+    """Each tensor's shard."""
+    found = runs_table.read_json(index)
+    places = found.get("weight_map") if isinstance(found, dict) else None
+    if not places or not isinstance(places, dict):
+        raise InputError(f"{index.name}: this index has no weight_map. Save the model again.")
+    for name in places.values():
+        inside = archive.safe_path(name) if isinstance(name, str) else None
+        if inside is None or inside.name != name or is_index(Path(name)):
+            raise InputError(
+                f"{index.name}: its weight_map names {quoted(name)}, which is not a shard in the "
+                "same folder. Save the model again."
+            )
+    return places
+
+
+def listed(file: Path) -> list[Path]:
+    """The shards that a file names, present or not. Empty unless it is a readable index."""
+    if is_index(file):
+        with suppress(InputError, OSError):
+            return [file.with_name(name) for name in dict.fromkeys(weight_map(file).values())]
+    return []
+
+
+def parts(file: Path) -> list[Path]:
+    """A checkpoint's file, and those of its shards that are there."""
+    return [file, *filter(Path.is_file, listed(file))]
+
+
+def stamp(file: Path) -> object:
+    """Changes whenever any part of the checkpoint does."""
+    return tuple(map(storage.stamp, parts(file)))
+
+
+def index_of(file: Path) -> Path | None:
+    """The index that lists this file as a shard."""
+    indexes = sorted(filter(is_index, file.parent.iterdir()))
+    return next((index for index in indexes if file in listed(index)), None)
+
+
+def without_shards(files: list[Path]) -> list[Path]:
+    """One file a model."""
+    shards = {shard for file in files for shard in listed(file)}
+    return [file for file in files if file not in shards]
+
+
+def check_complete(index: Path, shards: list[Path]) -> None:
+    if missing := [shard.name for shard in shards if not shard.is_file()]:
+        raise InputError(
+            f"{index.name}: the model is incomplete without the shard {listing(missing, 3)}. "
+            "Give the index and all its shards together, in one folder."
+        )
+    if (count := max(map(count_in_name, shards))) > len(shards):
+        raise InputError(
+            f"{index.name}: it lists {len(shards)} of the model's {count} shards. Save it again."
+        )
+
+
+def check_not_a_shard(file: Path) -> None:
+    if (count := count_in_name(file)) > 1:
+        raise InputError(
+            f"{file.name}: this is one shard of {count}, and no index beside it lists it. Give all "
+            "the shards together with their index, such as model.safetensors.index.json."
+        )
