@@ -6,6 +6,12 @@ import secrets
 VERSION = 1
 # A header with this key has a history that was measured, and not read from an accountant.
 WATCHED = "dpmerge_watched"
+# For resuming: the checksum by which `watch` knows these weights again, and its counters.
+WEIGHTS = "dpmerge_weights"
+STEPS = "dpmerge_steps"
+EPOCHS = "dpmerge_epochs"
+# Of the hidden file beside a watched run's checkpoints, which holds the optimizer's state.
+RESUME_VERSION = 1
 _PREFIX = "recorded-"
 
 
