@@ -1,6 +1,6 @@
 """Merge differentially private models to meet a new ε. docs/api.md lists what stays stable."""
 
-from dpmerge import ledger
+from dpmerge import callbacks, ledger
 from dpmerge_core.accounting.figures import EpsilonBounds as Figure
 from dpmerge_core.api import account, audit, export, load_portfolio, report, solve
 from dpmerge_core.audit.hidden_state import Audit
@@ -14,6 +14,7 @@ from dpmerge_core.release.export import Release
 from dpmerge_core.release.verify import Verification, verify
 from dpmerge_core.training.plan import Plan, plan
 from dpmerge_core.training.record import record
+from dpmerge_core.training.watch import watch
 
 __all__ = [
     "Audit",
@@ -30,6 +31,7 @@ __all__ = [
     "Verification",
     "account",
     "audit",
+    "callbacks",
     "export",
     "ledger",
     "load_portfolio",
@@ -39,4 +41,5 @@ __all__ = [
     "report",
     "solve",
     "verify",
+    "watch",
 ]

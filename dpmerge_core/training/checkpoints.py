@@ -1,0 +1,125 @@
+"""What `watch` and `record` both write: the weights, and the columns that describe them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from dpmerge_core.common import storage
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.formats import recorder
+from dpmerge_core.formats.rows import Row
+from dpmerge_core.formats.runs import StoredRun
+from dpmerge_core.ledger import commands
+from dpmerge_core.portfolio import own_steps
+from dpmerge_core.portfolio.metadata import Training, parse_row
+from dpmerge_core.reading.checkpoints import arguments
+from dpmerge_core.reading.tables.columns import column_for
+from dpmerge_core.steps import Phase
+
+_FLAT_CLIPPING = ("DPOptimizer", "DPOptimizerFastGradientClipping")
+
+
+def model_of(module: Any) -> Any:
+    """The user's own model, inside Opacus's wrapper or hooks and DistributedDataParallel."""
+    while True:
+        parallel = type(module).__name__.endswith("DistributedDataParallel")
+        if (inner := getattr(module, "module" if parallel else "_module", None)) is None:
+            return module
+        module = inner
+
+
+def stated_cells(metadata: Mapping[str, object]) -> dict[str, str]:
+    cells = {}
+    for key, value in metadata.items():
+        value = getattr(value, "tolist", lambda plain=value: plain)()
+        if value is not None:
+            text = json.dumps(value) if isinstance(value, list | tuple) else str(value)
+            cells[column_for(key) or key] = text
+    return cells
+
+
+def parsed(origin: str, cells: dict[str, str]) -> Training:
+    if unknown := [key for key in cells if not column_for(key)]:
+        raise InputError(f"{origin}: {unknown[0]} is no column of the runs table.")
+    return parse_row(Row(origin, cells), "as recorded")
+
+
+def history_cell(phases: Sequence[Phase]) -> str:
+    return json.dumps([[p.noise_multiplier, p.sample_rate, p.steps] for p in phases])
+
+
+def model_cells(model: Any, stated: Mapping[str, str]) -> dict[str, str]:
+    from dpmerge_core.scoring.networks import tracing
+
+    cells = _adapter_cells(model)
+    if "architecture" not in stated and (layers := tracing.layers_of(model)):
+        cells["layers"] = layers
+    return cells
+
+
+def _adapter_cells(model: Any) -> dict[str, str]:
+    configs: dict[str, Any] = next(
+        (m.peft_config for m in model.modules() if hasattr(m, "peft_config")), {}
+    )
+    if len(configs) != 1 or getattr(config := next(iter(configs.values())), "alpha_pattern", True):
+        return {}
+    cells = {
+        key: str(getattr(config, key)) for key in ("lora_alpha", "use_rslora", "fan_in_fan_out")
+    }
+    base = config.base_model_name_or_path
+    return cells | ({"architecture": f"hf:{base}"} if base else {})
+
+
+def optimizer_cells(optimizer: Any, model: Any) -> dict[str, str]:
+    """The optimizer's settings as they are now."""
+    from torch import nn
+
+    groups = optimizer.param_groups
+    cells = arguments.optimizer_cells({"param_groups": groups})
+    if type(optimizer).__name__ not in _FLAT_CLIPPING:
+        # Per-layer and adaptive clipping keep their certified ε, but do not pool step by step.
+        cells["optimizer"] = f"{cells['optimizer']} under {type(optimizer).__name__}"
+    for column in ("weight_decay", "dampening"):
+        if all(column in group for group in groups):
+            cells[column] = repr(max(float(group[column]) for group in groups))
+    # The order of declaration need not be the order of use, so the head is not known for sure.
+    trained = set(optimizer.params)
+    frozen = [m.weight not in trained for m in model.modules() if isinstance(m, nn.Linear)]
+    if frozen and (frozen[-1] or not any(frozen)):
+        cells["frozen_head"] = "yes" if frozen[-1] else "no"
+    return cells
+
+
+def write(path: Path, model: Any, cells: dict[str, str]) -> None:
+    from safetensors.torch import save_file
+
+    from dpmerge_core.reading.checkpoints.tensors import unwrapped
+
+    # Copies, since safetensors refuses tied weights.
+    tensors = {
+        unwrapped(k): t.detach().cpu().contiguous().clone() for k, t in model.state_dict().items()
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with storage.replacing(path) as scratch:
+        save_file(tensors, scratch, recorder.header(cells))
+
+
+def log(path: Path, training: Training) -> None:
+    """Enters the run in its dataset's ledger."""
+    from dpmerge_core.ledger import store
+    from dpmerge_core.reading.checkpoints.checkpoint import read_checkpoint
+
+    if not (training.dataset and training.run_id):
+        raise InputError(f"{path.name}: ledger=True needs dataset, so the run was not logged.")
+    if run := own_steps.resolve(path.name, path.name, [(path.name, training)]).run:
+        stored = StoredRun.of(replace(run, group=training.records_per_person or 1), training.run_id)
+        fingerprint = read_checkpoint(path).fingerprint
+        commands.log_training(store.installation(), training.dataset, stored, fingerprint)
+
+
+def accountant_of(optimizer: Any) -> Any:
+    """The accountant that this optimizer's steps really go to, if there is one."""
+    held = (cell.cell_contents for cell in getattr(optimizer.step_hook, "__closure__", None) or ())
+    return next((one for one in held if hasattr(one, "history")), None)

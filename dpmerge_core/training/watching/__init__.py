@@ -1,0 +1,1 @@
+"""How `watch` measures a training loop. Importing any of it imports torch and Opacus."""

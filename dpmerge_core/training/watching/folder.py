@@ -1,0 +1,165 @@
+"""A watched run's folder: where its checkpoints go, and which of them training goes on from."""
+
+import itertools
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
+
+from dpmerge_core.common import storage
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.formats import recorder
+from dpmerge_core.reading.text import key_of
+from dpmerge_core.training import checkpoints
+from dpmerge_core.training.watching.weights import Weights
+
+# Checkpoints of one run agree on these.
+_OF_THE_RUN = ("dataset", "dataset_size", "unit", "part", "sampling", "optimizer")
+_log = logging.getLogger("dpmerge")
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a run begins. With no `earlier` header, it is a new run."""
+
+    name: str  # how its files' names begin
+    run_id: str = field(default_factory=recorder.new_run_id)
+    parent: str | None = None
+    epochs: int = 0
+    earlier: Mapping[str, str] = field(default_factory=dict)
+    checkpoint: Path | None = None  # that holds the weights it begins from
+    # To be loaded, if the script has not loaded a checkpoint itself.
+    weights: Mapping[str, torch.Tensor] | None = None
+    optimizer_state: Mapping[int, Any] | None = None
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        self._resume_file = self.path / ".resume"
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Two processes that went on from one checkpoint would pass for one run."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(self.path / ".lock", thread_local=False)
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(
+                f"another run is writing to {self.path}. Give each run a folder of its own."
+            ) from None
+        except OSError as error:
+            raise InputError(
+                f"cannot write to {self.path} ({error.strerror}). Give a folder that you can "
+                "write to."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def start(self, weights: Weights, cells: Mapping[str, str], stepped_before: bool) -> Start:
+        """Goes by the weights: a checkpoint that the script has loaded, or else the latest here."""
+        own = _watched(self.path.glob("*.safetensors"))
+        beside = _watched(self.path.parent.glob("*/*.safetensors"))
+        known = {p: h for p, h in beside.items() if _may_share_data(h, cells)} | own
+        signature, resume = weights.signature(), self._read_resume()
+        found = next((p for p in known if known[p].get(recorder.WEIGHTS) == signature), None)
+        if found is None and stepped_before and (own or "parent" not in cells):
+            raise InputError(
+                "the engine's accountant holds steps that were not watched, and they count too. "
+                "To resume, load a checkpoint that `watch` saved. Or save these weights with "
+                "dpmerge.record, and watch in a new folder, with parent= that checkpoint's name."
+            )
+        if found is None and not own:
+            return Start(self._free_name(own), parent=cells.get("parent"))
+        latest = self.path / resume.get("checkpoint", "")
+        path = found or (latest if latest in own else max(own, key=lambda p: p.stat().st_mtime_ns))
+        header = known[path]
+        loading: dict[str, Any] = {}
+        if found is None:
+            _log.warning("dpmerge.watch: resuming from %s. A new run needs a new folder.", path)
+            loading["weights"] = _fitting(path, weights)
+        if path == latest and resume["weights"] == header.get(recorder.WEIGHTS):
+            loading["optimizer_state"] = resume["optimizer_state"]
+        epochs = int(header.get(recorder.EPOCHS, 0)) if path in own else 0
+        # A copy of the folder could go on too, so only the original keeps the run's id.
+        goes_on = "optimizer_state" in loading and resume["folder"] == str(self.path)
+        if any(header.get(column) != cells.get(column) for column in _OF_THE_RUN):
+            goes_on, loading["optimizer_state"] = False, None
+        if not goes_on:
+            name = self._free_name(own)
+            return Start(name, parent=path.stem, epochs=epochs, checkpoint=path, **loading)
+        name = path.stem.rpartition("-")[0]
+        return Start(name, header["run_id"], header.get("parent"), epochs, header, path, **loading)
+
+    def _free_name(self, own: Iterable[Path]) -> str:
+        taken = {path.stem.rpartition("-")[0] for path in own}
+        branches = (f"{self.path.name}-branch{number}" for number in itertools.count(1))
+        return next(n for n in itertools.chain([self.path.name], branches) if n not in taken)
+
+    def _read_resume(self) -> dict[str, Any]:
+        if not self._resume_file.exists():
+            return {}
+        try:
+            resume = torch.load(self._resume_file, map_location="cpu", weights_only=True)
+            if resume["version"] == recorder.RESUME_VERSION:
+                return resume
+        except Exception:  # A damaged file fails in many ways.
+            pass
+        raise InputError(
+            f"{self._resume_file} is damaged, or from a later dpmerge. Delete it to go on without "
+            "the optimizer's state."
+        )
+
+    def save(self, name: str, model: Any, optimizer: Any, cells: dict[str, str]) -> Path:
+        path = self.path / f"{name}.safetensors"
+        resume = {
+            "version": recorder.RESUME_VERSION,
+            "folder": str(self.path),
+            "checkpoint": path.name,
+            "weights": cells[recorder.WEIGHTS],
+            "optimizer_state": optimizer.state_dict()["state"],
+        }
+        # First, so that a crash between the two never leaves an older checkpoint as the latest.
+        with storage.replacing(self._resume_file) as scratch, scratch.open("wb") as file:
+            torch.save(resume, file)
+        checkpoints.write(path, model, cells)
+        return path
+
+
+def _watched(paths: Iterable[Path]) -> dict[Path, dict[str, str]]:
+    headers = {}
+    for path in sorted(paths):
+        try:
+            with safe_open(path, "pt") as file:
+                header = file.metadata() or {}
+        except (OSError, SafetensorError):
+            continue  # The reader reports it when the folder is opened as a portfolio.
+        if recorder.WATCHED in header:
+            headers[path] = header
+    return headers
+
+
+def _may_share_data(header: Mapping[str, str], cells: Mapping[str, str]) -> bool:
+    names = [one["dataset"] for one in (header, cells) if "dataset" in one]
+    return len({key_of(name) or name for name in names}) < 2
+
+
+def _fitting(path: Path, weights: Weights) -> dict[str, torch.Tensor]:
+    saved = load_file(path)
+    shapes = [{k: t.shape for k, t in one.items()} for one in (saved, weights.tensors())]
+    if shapes[0] != shapes[1]:
+        raise InputError(
+            f"{path.parent} holds a run of another model, so it cannot be resumed. Give this run a "
+            "folder of its own."
+        )
+    return saved
