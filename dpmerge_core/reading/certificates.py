@@ -10,7 +10,7 @@ from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats import certificate
 from dpmerge_core.formats.certificate import Certificate
 from dpmerge_core.formats.stored import first_fault
-from dpmerge_core.reading import text
+from dpmerge_core.reading import directory, text
 from dpmerge_core.steps import Steps
 
 
@@ -48,10 +48,18 @@ def is_certificate(path: Path) -> bool:
         return certificate.FORMAT.encode() in file.read(400)
 
 
+@directory.once_a_scan
+def files_in(folder: Path) -> list[Path]:
+    return sorted(filter(is_certificate, folder.glob("*.json")))
+
+
+@directory.once_a_scan
+def _by_hash(folder: Path) -> dict[str, Export]:
+    exports = [read_export(path) for path in files_in(folder)]
+    return {digest: export for export in reversed(exports) for digest in export.hashes}
+
+
 def beside(file: Path) -> Export | None:
     """The export that this very weight file is, if its certificate lies next to it."""
-    found = [
-        read_export(path) for path in sorted(file.parent.glob("*.json")) if is_certificate(path)
-    ]
-    digest = found and storage.sha256(file)
-    return next((export for export in found if digest in export.hashes), None)
+    found = _by_hash(file.parent)
+    return found.get(storage.sha256(file)) if found else None

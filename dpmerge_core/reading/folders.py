@@ -5,18 +5,19 @@ import os
 import re
 import shutil
 import tempfile
-import unicodedata
 import zipfile
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from dpmerge_core.common import limits
 from dpmerge_core.common.display import listing
 from dpmerge_core.common.errors import InputError, Notice
 from dpmerge_core.formats.rows import Row
-from dpmerge_core.reading import archive
+from dpmerge_core.reading import archive, directory
 from dpmerge_core.reading.checkpoints import companions, ranks, shards
+from dpmerge_core.reading.directory import folded
 from dpmerge_core.reading.tables import runs_table
 from dpmerge_core.reading.validation import examples
 from dpmerge_core.reading.validation.arrays import NAMES
@@ -61,6 +62,7 @@ def discover(path: Path) -> tuple[Path, list[Row], list[Notice]]:
     return path.parent, *runs_table.read_runs_table(path)
 
 
+@directory.one_scan()
 def _in_folder(folder: Path, label: str) -> tuple[Path, list[Row], list[Notice]]:
     contents = survey(folder)
     table = choose_table(contents.tables, label)
@@ -165,24 +167,16 @@ def validation_in(folder: Path) -> Path | None:
     return next(filter(_named_validation, sorted(folder.iterdir())), None)
 
 
-def folded(name: str) -> str:
-    """A path as Windows and macOS compare it."""
-    return (
-        PurePosixPath(unicodedata.normalize("NFC", name).replace("\\", "/")).as_posix().casefold()
-    )
-
-
 def attach_by_name(rows: Sequence[Row], files: Sequence[str]) -> list[Row]:
     """Gives a row with no `file` the one unclaimed checkpoint that has its name."""
     taken = {folded(row.cells["file"]) for row in rows if "file" in row.cells}
+    unclaimed = defaultdict(list)
+    for file in files:
+        for name in set(_names_for(folded(file))) if folded(file) not in taken else ():
+            unclaimed[name].append(file)
     attached = []
     for row in rows:
-        name = folded(row.cells["name"]) if "name" in row.cells else None
-        matches = [
-            file for file in files
-            if folded(file) not in taken
-            and name in _names_for(folded(file))
-        ]  # fmt: skip
+        matches = unclaimed[folded(row.cells["name"])] if "name" in row.cells else []
         if "file" not in row.cells and len(matches) == 1:
             row = replace(row, cells={**row.cells, "file": matches[0]})
         attached.append(row)
@@ -203,7 +197,7 @@ def locate(base: Path, name: str, source: Path) -> Path | None:
     path = base
     for part in Path(name.replace("\\", "/")).parts:
         if not os.path.exists(path / part) and path.is_dir():
-            alike = [p.name for p in path.iterdir() if folded(p.name) == folded(part)]
+            alike = [entry.name for entry in directory.named(path, part)]
             part = alike[0] if len(alike) == 1 else part
         path = path / part
     return model_at(path) if os.path.isfile(path) or os.path.isdir(path) else None
@@ -232,9 +226,12 @@ def one_model(files: Sequence[Path]) -> Path | None:
 
 def spellings(checkpoints: Sequence[Path], root: Path) -> dict[str, str]:
     """Each folded `file` cell that means one of the checkpoints: its path, a shard, its folder."""
-    found = {}
+    siblings = defaultdict(list)
     for file in checkpoints:
-        alone = one_model([one for one in checkpoints if one.parent == file.parent]) == file
-        for path in (*shards.parts(file), *[file.parent] * alone):
-            found[folded(path.relative_to(root).as_posix())] = file.relative_to(root).as_posix()
-    return found
+        siblings[file.parent].append(file)
+    meant = {part: file for file in checkpoints for part in shards.parts(file)}
+    meant |= {folder: one for folder, files in siblings.items() if (one := one_model(files))}
+    return {
+        folded(path.relative_to(root).as_posix()): file.relative_to(root).as_posix()
+        for path, file in meant.items()
+    }

@@ -1,6 +1,7 @@
 """Reads all the files that a table's rows name."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 
@@ -8,7 +9,7 @@ from dpmerge_core.common import limits, progress, storage
 from dpmerge_core.common.display import quoted
 from dpmerge_core.common.errors import InputError, Notice
 from dpmerge_core.formats.rows import Row
-from dpmerge_core.reading import certificates
+from dpmerge_core.reading import certificates, directory
 from dpmerge_core.reading.certificates import Export
 from dpmerge_core.reading.checkpoints import companions
 from dpmerge_core.reading.checkpoints.checkpoint_info import Checkpoint
@@ -32,14 +33,16 @@ class ModelFiles:
     problem: str | None = None
 
 
+@directory.one_scan()
 def read_models(rows: Sequence[Row], locate: Locate) -> list[ModelFiles]:
     if len(rows) > limits.MODELS:
         raise InputError(
             f"There are {len(rows)} models, and {limits.MODELS} is the limit. Remove some."
         )
-    names, found = names_of(rows), list[ModelFiles]()
+    names, found = names_of(rows), dict[str, ModelFiles]()
+    casefolded = set(map(str.casefold, names))
     for row, name in progress.track([*zip(rows, names, strict=True)], "Reading the models…"):
-        if name in names[: len(found)]:
+        if name in found:
             raise InputError(f"{row.origin}: two models are named {quoted(name)}. Rename one.")
         model = ModelFiles(name, f"{row.origin} ({name})", (row,))
         try:
@@ -47,12 +50,12 @@ def read_models(rows: Sequence[Row], locate: Locate) -> list[ModelFiles]:
             model = replace(
                 model,
                 export=_own_export(model, locate),
-                parent_export=_parent_export(model, names, locate),
+                parent_export=_parent_export(model, casefolded, locate),
             )
         except InputError as error:
             model = replace(model, problem=str(error))
-        found.append(model)
-    return found
+        found[name] = model
+    return list(found.values())
 
 
 def _with_checkpoint(model: ModelFiles, locate: Locate) -> ModelFiles:
@@ -87,10 +90,10 @@ def _own_export(model: ModelFiles, locate: Locate) -> Export | None:
     return export
 
 
-def _parent_export(model: ModelFiles, names: Sequence[str], locate: Locate) -> Export | None:
+def _parent_export(model: ModelFiles, casefolded: Collection[str], locate: Locate) -> Export | None:
     """A parent that is no model's name may be the path of an export."""
     parent = next((row.cells["parent"] for row in model.rows if "parent" in row.cells), model.name)
-    path = parent.casefold() not in map(str.casefold, names) and _certificate(parent, locate)
+    path = parent.casefold() not in casefolded and _certificate(parent, locate)
     return certificates.read_export(path) if path else None
 
 
@@ -114,9 +117,10 @@ def certificate_places(cell: str) -> list[str]:
 def names_of(rows: Sequence[Row]) -> list[str]:
     """Runs often all save 'model.pt', each in a folder of its own: then the path is the name."""
     names = [name_of(row, index) for index, row in enumerate(rows)]
+    counts = Counter(names)
     return [
         row.cells["file"]
-        if names.count(name) > 1 and row.cells.keys() & {"name", "file"} == {"file"}
+        if counts[name] > 1 and row.cells.keys() & {"name", "file"} == {"file"}
         else name
         for row, name in zip(rows, names, strict=True)
     ]

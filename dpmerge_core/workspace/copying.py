@@ -1,5 +1,6 @@
 """Copies files into a workspace, under names that overwrite no model."""
 
+import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,9 +9,8 @@ from pathlib import Path, PurePath
 
 from dpmerge_core.common import storage
 from dpmerge_core.formats.workspace import Scoring
-from dpmerge_core.reading import archive, certificates, folders, model_files
+from dpmerge_core.reading import archive, certificates, directory, folders, model_files
 from dpmerge_core.reading.checkpoints import adapter_settings, companions, shards
-from dpmerge_core.reading.folders import folded
 from dpmerge_core.reading.validation.examples import load_validation
 from dpmerge_core.reading.validation.table import NoLabelColumn
 from dpmerge_core.workspace import belongings, packing
@@ -47,6 +47,7 @@ def set_validation(workspace: Workspace, path: Path) -> None:
     workspace.save()
 
 
+@directory.one_scan()
 def import_portfolio(workspace: Workspace, path: Path) -> None:
     """Copies in a portfolio from the operator's own disk, for `dpmerge app PORTFOLIO`."""
     if path.suffix.lower() == packing.SUFFIX:
@@ -58,22 +59,39 @@ def import_portfolio(workspace: Workspace, path: Path) -> None:
     for row, name in zip(rows, model_files.names_of(rows), strict=True):
         file = folders.locate(base, row.cells["file"], path) if "file" in row.cells else None
         if file and file.is_file():
-            leaf = Path(file.name if folders.is_checkpoint(file) else f"{file.name}.pt")
-            folder = archive.safe_path(file.parent.name) if _needs_folder(file) else None
-            stored = store_checkpoint(workspace, file, folder / leaf if folder else leaf)
+            stored = store_checkpoint(workspace, file, _imported_name(file, base))
             row = replace(row, cells={"name": name, **row.cells, "file": stored})
         for key in ("parent", "certificate"):
             places = model_files.certificate_places(row.cells[key]) if key in row.cells else []
             found = (folders.locate(base, place, path) for place in places)
             if file := next((f for f in found if f and certificates.is_certificate(f)), None):
-                target = free_name(workspace.files / "certificate.json", same_as=file)
-                shutil.copyfile(file, target)
+                target = store_certificate(file, workspace.files / "certificate.json")
                 row = replace(row, cells={**row.cells, key: target.name})
         copied.append(row)
     workspace.state.source = OWN
     workspace.set_rows(copied)
     if validation := folders.validation_in(base):
         set_validation(workspace, validation)
+
+
+def _imported_name(file: Path, base: Path) -> PurePath:
+    """Its path from the table, or its folder's name where it lies outside the table's folder."""
+    inside = archive.safe_path(os.path.relpath(file.parent, base))
+    folder = inside or (file.parent != base and archive.safe_path(file.parent.name))
+    leaf = PurePath(file.name if folders.is_checkpoint(file) else f"{file.name}.pt")
+    return folder / leaf if folder else leaf
+
+
+def store_certificate(file: Path, wanted: Path) -> Path:
+    target = free_name(wanted, same_as=file)
+    copy(file, target)
+    return target
+
+
+def copy(source: Path, target: Path, *, move: bool = False) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    (shutil.move if move else shutil.copyfile)(source, target)
+    directory.added(target)
 
 
 def store_checkpoint(
@@ -85,21 +103,19 @@ def store_checkpoint(
     """
     places = _places(workspace.files, wanted, file, upload)
     target = next(place for place in places if _fits(file, place))
-    target.parent.mkdir(parents=True, exist_ok=True)
     whole = shards.whole_name(target)
     pairs = [
         (companions.sidecar_of(file), companions.sidecar_of(target) or whole.with_suffix(".json")),
         (adapter_settings.adapter_config_path(file), adapter_settings.adapter_config_path(target)),
         *((one, target.with_name(one.name)) for one in belongings.folder_files(file.parent)),
     ]
-    for one in filter(certificates.is_certificate, sorted(file.parent.glob("*.json"))):
-        shutil.copyfile(one, free_name(target.with_name(one.name), same_as=one))
-    for source, copy in pairs:
-        if source and copy and source.is_file():
-            shutil.copyfile(source, copy)
+    for one in certificates.files_in(file.parent):
+        store_certificate(one, target.with_name(one.name))
+    for source, place in pairs:
+        if source and place and source.is_file():
+            copy(source, place)
     for part in shards.parts(file):
-        copy = target if part == file else target.with_name(part.name)
-        (shutil.move if upload else shutil.copyfile)(part, copy)
+        copy(part, target if part == file else target.with_name(part.name), move=upload)
     return target.relative_to(workspace.files).as_posix()
 
 
@@ -131,15 +147,15 @@ def _fits(file: Path, target: Path) -> bool:
         ours = [file, *shards.listed(file)]
         if any(target.with_name(part.name).exists() for part in ours):
             pairs += [(part, target.with_name(part.name)) for part in ours]
-    if not all(_content(source) == _content(copy) for source, copy in pairs):
+    if not all(_content(source) == _content(place) for source, place in pairs):
         return False
     # model.pt and model.safetensors would share model.json.
-    stem = folded(shards.whole_name(target).stem)
-    others = (p for p in target.parent.iterdir() if p != target and folders.is_checkpoint(p))
+    stem = shards.whole_name(target).stem
+    names = (stem + suffix + end for suffix in folders.CHECKPOINTS for end in ("", ".index.json"))
     return all(
         _content(companions.sidecar_of(other)) == _content(companions.sidecar_of(file))
-        for other in others
-        if folded(shards.whole_name(other).stem) == stem
+        for other in directory.named(target.parent, *names)
+        if other != target
     )
 
 
@@ -147,12 +163,11 @@ def _content(path: Path | None) -> str | None:
     return storage.sha256(path) if path and path.is_file() else None
 
 
-def free_name(path: Path, same_as: Path | None = None) -> Path:
+def free_name(path: Path, same_as: Path | None = None, start: int = 1) -> Path:
     """`path`, or 'name (2).pt' where the name is taken by something other than `same_as`."""
-    taken = {folded(p.name): p for p in path.parent.iterdir()} if path.parent.is_dir() else {}
-    for number in count(1):
+    for number in count(start):
         candidate = path if number == 1 else path.with_stem(f"{path.stem} ({number})")
-        other = taken.get(folded(candidate.name))
+        other = next(iter(directory.named(path.parent, candidate.name)), None)
         if other is None:
             return candidate
         if same_as and other.is_file() and storage.sha256(other) == storage.sha256(same_as):

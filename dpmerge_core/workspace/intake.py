@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -12,12 +13,12 @@ from dpmerge_core.common import limits, progress, storage
 from dpmerge_core.common.display import listing, quoted
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.rows import Row
-from dpmerge_core.reading import archive, certificates, folders
+from dpmerge_core.reading import archive, certificates, directory, folders
 from dpmerge_core.reading.checkpoints import adapter_settings, companions, ranks, shards
-from dpmerge_core.reading.folders import folded
+from dpmerge_core.reading.directory import folded
 from dpmerge_core.reading.tables import runs_table
 from dpmerge_core.reading.validation.examples import TABLES, load_validation
-from dpmerge_core.workspace import belongings, packing
+from dpmerge_core.workspace import belongings, copying, packing
 from dpmerge_core.workspace.copying import free_name, set_validation, store_checkpoint
 from dpmerge_core.workspace.rows import merged
 from dpmerge_core.workspace.store import OWN, Workspace
@@ -36,19 +37,26 @@ class Report:
 def staged(workspace: Workspace, uploads: Iterable[Upload]) -> Iterator[Path]:
     workspace.folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=workspace.folder, prefix="upload-") as folder:
-        for name, stream in uploads:
-            inside = archive.safe_path(name.replace(":", "_"))
-            if inside is None:
-                raise InputError(f"{quoted(name)} is not a plain file name. Rename the file.")
-            path = free_name(Path(folder, inside))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("wb") as copy:
-                shutil.copyfileobj(stream, copy)
-            if path.name != inside.name and belongings.goes_by_folder(
-                first := Path(folder, inside)
-            ):
-                _drop_repeat(path, first)
+        _write(uploads, Path(folder))
         yield Path(folder)
+
+
+@directory.one_scan()
+def _write(uploads: Iterable[Upload], stage: Path) -> None:
+    repeats = Counter[str]()
+    for name, stream in uploads:
+        inside = archive.safe_path(name.replace(":", "_"))
+        if inside is None:
+            raise InputError(f"{quoted(name)} is not a plain file name. Rename the file.")
+        repeats[inside.as_posix()] += 1
+        path = free_name(stage / inside, start=repeats[inside.as_posix()])
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as copy:
+            shutil.copyfileobj(stream, copy)
+        if path.name != inside.name and belongings.goes_by_folder(stage / inside):
+            _drop_repeat(path, stage / inside)
+        else:
+            directory.added(path)
 
 
 def _drop_repeat(path: Path, first: Path) -> None:
@@ -81,7 +89,7 @@ def add_files(workspace: Workspace, uploads: Iterable[Upload]) -> Report:
 
 class _Intake:
     def __init__(self, workspace: Workspace, stage: Path, loose: Sequence[Path]) -> None:
-        self.workspace, self.stage, self.loose = workspace, stage, loose
+        self.workspace, self.stage, self.loose = workspace, stage, set(loose)
         self.contents = folders.survey(stage)
         self.report = Report()
         self.certificates: list[Path] = []
@@ -100,19 +108,19 @@ class _Intake:
             )
         self._prune()
         self._refuse_namesakes(incoming, sidecars)
-        for path in progress.track(contents.checkpoints, "Checking the checkpoints…"):
-            self._store_checkpoint(path, sidecars)
+        with directory.one_scan():
+            used = set(map(companions.sidecar_of, contents.checkpoints))
+            for path in progress.track(contents.checkpoints, "Checking the checkpoints…"):
+                self._store_checkpoint(path)
+            self._store_late_sidecars([path for path in sidecars if path not in used])
         for path in self.certificates:
-            target = free_name(self.workspace.files / path.relative_to(self.stage), same_as=path)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, target)
+            wanted = self.workspace.files / path.relative_to(self.stage)
+            target = copying.store_certificate(path, wanted)
             self.report.added.append(path.name)
             stored = target.relative_to(self.workspace.files).as_posix()
             self.report.notes.append(
                 f"For a model fine-tuned from that export, set parent to {stored}."
             )
-        for sidecar in sidecars:
-            self._store_late_sidecar(sidecar)
         if table:
             folder = table.parent.relative_to(self.stage).as_posix()
             incoming = [self._renamed(row, folder) for row in incoming]
@@ -137,13 +145,14 @@ class _Intake:
     def _sort_others(self) -> list[Path]:
         """Returns the sidecars, all of them readable."""
         names = [shards.whole_name(path) for path in self.contents.checkpoints]
-        stems = {*names, *(path.with_suffix("") for path in names)}
-        shared = {file for path in names for file in belongings.folder_files(path.parent)}
+        stems = {folded(str(stem)) for path in names for stem in (path, path.with_suffix(""))}
+        parents = {path.parent for path in names}
+        shared = {file for folder in parents for file in belongings.folder_files(folder)}
         sidecars, unused = [], self.contents.validation[1:]
         configs = {adapter_settings.adapter_config_path(path) for path in self.contents.checkpoints}
         for path in self.contents.others:
             suffix = path.suffix.lower()
-            paired = folded(str(path.with_suffix(""))) in {folded(str(stem)) for stem in stems}
+            paired = folded(str(path.with_suffix(""))) in stems
             if certificates.is_certificate(path):
                 certificates.read_export(path)
                 self.certificates.append(path)
@@ -167,11 +176,8 @@ class _Intake:
                 )
             else:
                 unused.append(path)
-        unused += [
-            path
-            for path in self.contents.tables
-            if path != folders.choose_table(self.contents.tables, "")
-        ]
+        table = folders.choose_table(self.contents.tables, "")
+        unused += [path for path in self.contents.tables if path != table]
         if unused:
             self.report.notes.append(f"Not used: {listing(path.name for path in unused)}.")
         return sidecars
@@ -192,16 +198,18 @@ class _Intake:
         fresh = {folded(path.stem) for path in self.contents.checkpoints}
         named = [row.cells.get("file") or row.cells.get("name", "") for row in incoming]
         named += [path.stem for path in sidecars]
+        namesakes, spelled = self.workspace.namesakes(), set(map(folded, named))
         for name in named:
             files = [name, *(name + suffix for suffix in folders.CHECKPOINTS)]
-            same = next(filter(None, map(self.workspace.namesakes, files)), [])
-            told_apart = {folded(file) for file in same} <= set(map(folded, named))
+            same = next(filter(None, map(namesakes, files)), [])
+            told_apart = {folded(file) for file in same} <= spelled
             if same and not told_apart and PurePosixPath(folded(name)).stem not in fresh:
                 raise InputError(
                     f"Different files were uploaded as {quoted(name)}: they are {listing(same)} "
                     "here. Upload the metadata together with its checkpoint, or type it in."
                 )
 
+    @directory.one_scan()
     def _prune(self) -> None:
         """Deletes the files of rows that were removed and that undo can no longer bring back."""
         space = self.workspace
@@ -212,11 +220,9 @@ class _Intake:
         for file in stored.difference(used):
             file.unlink()
 
-    def _store_checkpoint(self, path: Path, sidecars: list[Path]) -> None:
+    def _store_checkpoint(self, path: Path) -> None:
         from dpmerge_core.reading.checkpoints.described import read_described
 
-        sidecar = companions.sidecar_of(path)
-        sidecars[:] = [other for other in sidecars if other != sidecar]
         inside = path.relative_to(self.stage)
         try:
             read_described(path)
@@ -227,21 +233,22 @@ class _Intake:
         self.stored[folded(inside.as_posix())] = stored
         self.report.added.append(path.name)
 
-    def _store_late_sidecar(self, path: Path) -> None:
-        """A sidecar that came without its checkpoint."""
-        stem = folded(path.stem)
-        files = [self.workspace.files / name for name in self.workspace.checkpoints()]
-        names = {file: shards.whole_name(file) for file in files}
-        owners = [f for f, name in names.items() if stem in (folded(name.stem), folded(name.name))]
-        if len(owners) != 1:
-            self.report.errors.append(
-                f"{path.name}: a sidecar is named after one checkpoint, and there is no single "
-                f"{path.stem}.pt. It was not used. Rename it, or upload the two together."
-            )
-            return
-        owner = owners[0]
-        shutil.copyfile(path, companions.sidecar_of(owner) or names[owner].with_suffix(".json"))
-        self.report.added.append(path.name)
+    def _store_late_sidecars(self, sidecars: Sequence[Path]) -> None:
+        """Those that came without their checkpoints."""
+        owners = defaultdict(list)
+        for file in (self.workspace.files / name for name in self.workspace.checkpoints()):
+            for name in {shards.whole_name(file).stem, shards.whole_name(file).name}:
+                owners[folded(name)].append(file)
+        for path in sidecars:
+            if len(found := owners[folded(path.stem)]) != 1:
+                self.report.errors.append(
+                    f"{path.name}: a sidecar is named after one checkpoint, and there is no single "
+                    f"{path.stem}.pt. It was not used. Rename it, or upload the two together."
+                )
+                continue
+            usual = shards.whole_name(found[0]).with_suffix(".json")
+            copying.copy(path, companions.sidecar_of(found[0]) or usual)
+            self.report.added.append(path.name)
 
     def _renamed(self, row: Row, folder: str) -> Row:
         cell = folded(f"{folder}/{row.cells['file']}") if "file" in row.cells else ""
@@ -250,11 +257,14 @@ class _Intake:
 
     def _by_ending(self, rows: Sequence[Row]) -> list[Row]:
         """A table that came on its own may say 'a' for the 'runs/a/model.bin' of an earlier zip."""
-        known, found = self.workspace.spellings(), []
+        known, endings, found = self.workspace.spellings(), defaultdict(set), []
+        for spelling, name in known.items():
+            parts = spelling.split("/")
+            for start in range(1, len(parts)):
+                endings["/".join(parts[start:])].add(name)
         for row in rows:
-            cell = folded(row.cells["file"]) if "file" in row.cells else None
-            ending = {name for spelling, name in known.items() if spelling.endswith(f"/{cell}")}
-            files = {known[cell]} if cell in known else ending if cell else set()
+            cell = folded(row.cells["file"]) if "file" in row.cells else ""
+            files = {known[cell]} if cell in known else endings[cell]
             found.append(
                 replace(row, cells={**row.cells, "file": min(files)}) if len(files) == 1 else row
             )

@@ -1,12 +1,13 @@
 """Matches uploaded rows with the rows and files that a workspace has."""
 
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
 from dpmerge_core.formats.rows import Row
 from dpmerge_core.reading import folders
-from dpmerge_core.reading.folders import folded
+from dpmerge_core.reading.directory import folded
 
 
 def _linked(rows: Sequence[Row], files: Sequence[str]) -> list[Row]:
@@ -15,13 +16,16 @@ def _linked(rows: Sequence[Row], files: Sequence[str]) -> list[Row]:
     def leaf(name: str) -> str:
         return PurePosixPath(folded(name)).name
 
-    cells = [row.cells["file"] for row in rows if "file" in row.cells]
+    cells = Counter(leaf(row.cells["file"]) for row in rows if "file" in row.cells)
+    stored, by_leaf = set(map(folded, files)), defaultdict(list)
+    for file in files:
+        by_leaf[leaf(file)].append(file)
     linked = []
     for row in rows:
         name = row.cells.get("file")
-        if name and folded(name) not in map(folded, files):
-            matches = [file for file in files if leaf(file) == leaf(name)]
-            if len(matches) == 1 and sum(leaf(cell) == leaf(name) for cell in cells) == 1:
+        if name and folded(name) not in stored:
+            matches = by_leaf[leaf(name)]
+            if len(matches) == 1 and cells[leaf(name)] == 1:
                 row = replace(row, cells={**row.cells, "file": matches[0]})
         linked.append(row)
     return folders.attach_by_name(linked, files)

@@ -5,7 +5,8 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,8 +22,9 @@ from dpmerge_core.formats.workspace import FORMAT, FORMAT_VERSION, Scoring, Stat
 from dpmerge_core.ledger.store import Ledger, installation
 from dpmerge_core.portfolio import build
 from dpmerge_core.portfolio.build import Draft
-from dpmerge_core.reading import archive, certificates, folders, model_files
+from dpmerge_core.reading import archive, certificates, directory, folders, model_files
 from dpmerge_core.reading.checkpoints import shards
+from dpmerge_core.reading.directory import folded
 from dpmerge_core.reading.tables import runs_table
 from dpmerge_core.reading.tables.columns import COLUMNS
 from dpmerge_core.reading.validation.examples import METRIC_KEYS
@@ -155,50 +157,53 @@ class Workspace:
     def spellings(self) -> dict[str, str]:
         return folders.spellings([self.files / name for name in self.checkpoints()], self.files)
 
+    @directory.one_scan()
     def files_of(self, rows: Iterable[Row]) -> list[Path]:
         """All the files of the models that these rows name."""
         known = self.spellings()
-        names = (
-            known.get(folders.folded(row.cells["file"])) for row in rows if "file" in row.cells
-        )
+        names = (known.get(folded(row.cells["file"])) for row in rows if "file" in row.cells)
         return [file for name in names if name for file in belongings.files_of(self.files / name)]
 
     def certificates(self) -> list[str]:
         found = filter(certificates.is_certificate, self.files.rglob("*.json"))
         return sorted(path.relative_to(self.files).as_posix() for path in found)
 
-    def namesakes(self, file: str) -> list[str]:
-        """The models' files that were uploaded under this name: 'a.pt', 'a (2).pt', …"""
+    def namesakes(self) -> Callable[[str], list[str]]:
+        """Looks up the models' files that were uploaded under one name: 'a.pt', 'a (2).pt', …"""
 
         def as_uploaded(name: str) -> str:
-            return re.sub(r" \(\d+\)(?=\.\w+$|/)", "", folders.folded(name)).removeprefix(
-                f"{LOOSE}/"
-            )
+            return re.sub(r" \(\d+\)(?=\.\w+$|/)", "", folded(name)).removeprefix(f"{LOOSE}/")
 
         def leaf(name: str) -> str:
             return name.rpartition("/")[2]
 
         files = dict.fromkeys(row.cells["file"] for row in self.state.rows if "file" in row.cells)
-        same = [name for name in files if leaf(as_uploaded(name)) == leaf(folders.folded(file))]
+        groups = defaultdict(list)
+        for name in files:
+            groups[leaf(as_uploaded(name))].append(name)
         # Folders that came with the files tell them apart. Numbers that were added here do not.
-        renamed = len(set(map(leaf, same))) > 1 or len(set(map(as_uploaded, same))) < len(same)
-        return same if renamed else []
+        renamed = {
+            name: same
+            for name, same in groups.items()
+            if len(set(map(leaf, same))) > 1 or len(set(map(as_uploaded, same))) < len(same)
+        }
+        return lambda file: renamed.get(leaf(folded(file)), [])
 
     def draft(self) -> Draft:
         # Cells are looked up in this list, so they can name no file outside the workspace.
-        names = self.spellings() | {folders.folded(name): name for name in self.certificates()}
+        names = self.spellings() | {folded(name): name for name in self.certificates()}
         known = {spelling: self.files / name for spelling, name in names.items()}
         rows = self.state.rows
-        read = model_files.read_models(rows, lambda name: known.get(folders.folded(name)))
+        read = model_files.read_models(rows, lambda name: known.get(folded(name)))
         draft = build.build(read, self.state.notices)
         notices = list(draft.portfolio.notices)
         files = {
             n: row.cells.get("file", "")
             for n, row in zip(model_files.names_of(rows), rows, strict=True)
         }
-        waiting = {files[name] for name in draft.problems}
+        waiting, namesakes = {files[name] for name in draft.problems}, self.namesakes()
         for name, file in files.items():
-            if name not in draft.problems and (later := waiting & set(self.namesakes(file))):
+            if name not in draft.problems and (later := waiting & set(namesakes(file))):
                 message = (
                     f"{name} is the first file that was uploaded as {file}. A different one came "
                     f"later, and is {min(later)}. If the row describes that one, change its "

@@ -8,6 +8,7 @@ from typing import Any
 from dpmerge_core.common.display import quoted
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.rows import Row
+from dpmerge_core.reading import directory
 from dpmerge_core.reading.checkpoints import adapter_keys, shards
 from dpmerge_core.reading.tables import runs_table
 
@@ -99,7 +100,7 @@ def _check_not_renamed(file: Path, shapes: Shapes) -> None:
     path = file.with_name("adapter_config.json")
     if not path.is_file() or not any(map(adapter_keys.is_adapter_key, shapes)):
         return
-    if not any(file.parent.glob("adapter_model*")):
+    if not _holds_peft_adapters(file.parent):
         config = _read(path)
         if _setting_fault(config) or splitting_start(config) or config.get("alpha_pattern"):
             raise InputError(
@@ -107,6 +108,11 @@ def _check_not_renamed(file: Path, shapes: Shapes) -> None:
                 f"to no file. If it is this one's, rename this adapter_model{file.suffix}. If not, "
                 "move it away."
             )
+
+
+@directory.once_a_scan
+def _holds_peft_adapters(folder: Path) -> bool:
+    return any(folder.glob("adapter_model*"))
 
 
 def _setting_fault(config: Config) -> str:

@@ -7,6 +7,7 @@ from dpmerge_core.common import limits
 from dpmerge_core.common.display import listing
 from dpmerge_core.common.errors import InputError, Notice
 from dpmerge_core.formats.rows import Row
+from dpmerge_core.reading import directory
 from dpmerge_core.reading.checkpoints import adapter_settings, arguments, shards
 from dpmerge_core.reading.tables import runs_table
 
@@ -15,8 +16,8 @@ _SETTINGS_FILES = ("config", "args", "hparams", "params", "settings", "training_
 
 def sidecar_of(file: Path) -> Path | None:
     names = [shards.whole_name(file), *shards.listed(file)]
-    wanted = {f"{name}.json".casefold() for one in names for name in (one.stem, one.name)}
-    found = sorted(path for path in file.parent.iterdir() if path.name.casefold() in wanted)
+    wanted = (f"{name}.json" for one in names for name in (one.stem, one.name))
+    found = directory.named(file.parent, *wanted)
     if len(found) > 1:
         raise InputError(
             f"{file.name}: it has two sidecars, {listing(p.name for p in found)}. Keep one."

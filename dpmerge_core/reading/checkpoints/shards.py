@@ -7,7 +7,7 @@ from pathlib import Path
 from dpmerge_core.common import storage
 from dpmerge_core.common.display import listing, quoted
 from dpmerge_core.common.errors import InputError
-from dpmerge_core.reading import archive
+from dpmerge_core.reading import archive, directory
 from dpmerge_core.reading.tables import runs_table
 
 # A variant goes in the middle: model.safetensors.index.fp16.json.
@@ -67,8 +67,13 @@ def stamp(file: Path) -> object:
 
 def index_of(file: Path) -> Path | None:
     """The index that lists this file as a shard."""
-    indexes = sorted(filter(is_index, file.parent.iterdir()))
-    return next((index for index in indexes if file in listed(index)), None)
+    return _indexes_in(file.parent).get(file)
+
+
+@directory.once_a_scan
+def _indexes_in(folder: Path) -> dict[Path, Path]:
+    indexes = sorted(filter(is_index, folder.iterdir()), reverse=True)
+    return {shard: index for index in indexes for shard in listed(index)}
 
 
 def without_shards(files: list[Path]) -> list[Path]:
