@@ -10,20 +10,23 @@ from dpmerge_core.reading import folders
 from dpmerge_core.reading.directory import folded
 
 
-def _linked(rows: Sequence[Row], files: Sequence[str]) -> list[Row]:
-    """Browsers upload files without their folders, so 'runs/a.pt' may be the stored 'a.pt'."""
+def _linked(rows: Sequence[Row], files: Sequence[str], stored: Sequence[str]) -> list[Row]:
+    """Browsers upload files without their folders, so 'runs/a.pt' may be the stored 'a.pt'.
+
+    Only `files` are given out, and a row that names one of `stored` keeps it.
+    """
 
     def leaf(name: str) -> str:
         return PurePosixPath(folded(name)).name
 
+    present, by_leaf = set(map(folded, stored)), defaultdict(list)
     cells = Counter(leaf(row.cells["file"]) for row in rows if "file" in row.cells)
-    stored, by_leaf = set(map(folded, files)), defaultdict(list)
     for file in files:
         by_leaf[leaf(file)].append(file)
     linked = []
     for row in rows:
         name = row.cells.get("file")
-        if name and folded(name) not in stored:
+        if name and folded(name) not in present:
             matches = by_leaf[leaf(name)]
             if len(matches) == 1 and cells[leaf(name)] == 1:
                 row = replace(row, cells={**row.cells, "file": matches[0]})
@@ -39,9 +42,14 @@ def merged(
     def keys(row: Row) -> set[tuple[str, str]]:
         return {(key, folded(row.cells[key])) for key in ("name", "file") if key in row.cells}
 
-    incoming = _linked(incoming, files)
+    names = {key for row in incoming for key in keys(row) if key[0] == "name"}
+    # A row for 'b/model.pt' does not take the 'a/model.pt' that another row describes.
+    described = {
+        row.cells.get("file") for row in old if len(row.cells) > 1 and not keys(row) & names
+    }
+    incoming = _linked(incoming, [f for f in files if "/" not in f or f not in described], files)
     replaced = {key for row in incoming for key in keys(row)}
-    rows = _linked([*(row for row in old if not keys(row) & replaced), *incoming], fresh)
+    rows = _linked([*(row for row in old if not keys(row) & replaced), *incoming], fresh, files)
     listed = {key for row in rows for key in keys(row)}
     return rows + [
         Row(file, {"file": file})

@@ -73,3 +73,16 @@ def test_many_files_of_one_name_are_all_kept(tmp_path):
     assert not intake.add_files(space, files).errors
     stored = {(space.files / name).read_bytes() for name in space.checkpoints()}
     assert stored == {stream.getvalue() for _, stream in files}
+
+
+@pytest.mark.parametrize("table_first", [True, False])
+def test_a_row_keeps_its_weights_when_a_namesake_arrives(tmp_path, table_first):
+    space = Workspace("one")
+    for sigma, name in enumerate("ab", 1):
+        save(tmp_path / f"{name}.pt", seed=sigma)
+        table = f"name,file,sigma,q,steps\n{name},{name}/model.pt,{sigma},0.1,10\n".encode()
+        files = [("runs.csv", table), (f"{name}/model.pt", (tmp_path / f"{name}.pt").read_bytes())]
+        for file, data in files if table_first else files[::-1]:
+            assert not intake.add_files(space, [(file, io.BytesIO(data))]).errors
+    found = [(m.run.phases[0].noise_multiplier, m.file) for m in space.draft().portfolio.models]
+    assert found == [(1, space.files / "a/model.pt"), (2, space.files / "b/model.pt")]
