@@ -2,13 +2,12 @@
 
 import argparse
 import collections
-import pickletools
 import threading
 import warnings
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -17,12 +16,13 @@ import torch
 from dpmerge_core.common import limits
 from dpmerge_core.common.display import quoted
 from dpmerge_core.common.errors import InputError
-from dpmerge_core.reading.checkpoints import ranks, shards
+from dpmerge_core.reading.checkpoints import pickle_names, ranks, shards
 
 RESAVE = "torch.save(model.state_dict(), 'model.pt')"
-# torch's list of allowed classes belongs to the whole process. Reading it needs the lock too:
-# what another thread allows for the moment would pass for allowed.
+# torch's list of allowed classes belongs to the whole process.
 _ALLOWING = threading.Lock()
+
+Names = Mapping[str, pickle_names.Container | None]
 
 
 class StandIn:
@@ -35,6 +35,18 @@ class StandIn:
 
     def __setstate__(self, state: object) -> None:
         self.state = state
+
+
+class _AsDict:
+    """Stands in for a subclass, such as Lightning's AttributeDict. torch fills only its own."""
+
+    def __new__(cls, *args: object) -> Any:
+        return collections.OrderedDict()
+
+
+class _AsList:
+    def __new__(cls, *args: object) -> Any:
+        return []
 
 
 def open_checkpoint(path: Path) -> Any:
@@ -58,7 +70,7 @@ def _open_shards(index: Path) -> dict[str, Any]:
     places, files = shards.weight_map(index), shards.listed(index)
     shards.check_complete(index, files)
     tensors: dict[str, Any] = {}
-    header: dict[str, str] = {}
+    header = shards.metadata(index)
     for file in files:
         contents = _open_file(file)
         contents = contents if isinstance(contents, Mapping) else {}
@@ -95,7 +107,7 @@ def _contents(path: Path) -> Any:
                 tensors = {name: opened.get_tensor(name) for name in opened.offset_keys()}
                 return {"state_dict": tensors, "__metadata__": opened.metadata() or {}}
         if not start.startswith(b"PK"):
-            return _unpickle(path, _legacy_globals(path), mapped=False)
+            return _unpickle(path, _legacy_names(path), mapped=False)
         limits.check_archive(path)
         with zipfile.ZipFile(path) as archive:
             members = archive.infolist()
@@ -105,7 +117,7 @@ def _contents(path: Path) -> Any:
         if any(member.filename.endswith("/constants.pkl") for member in members):
             raise whole_module(path)
         stored = all(member.compress_type == zipfile.ZIP_STORED for member in members)
-        return _unpickle(path, _zipped_globals(path), stored)
+        return _unpickle(path, _zipped_names(path), stored)
     except InputError:
         raise
     except Exception as error:
@@ -125,52 +137,35 @@ def whole_module(path: Path) -> InputError:
     )
 
 
-def _zipped_globals(path: Path) -> list[str]:
-    """What the file names and torch does not allow."""
-    # Importing torch.distributed.tensor makes torch allow DTensor, so ask the pickle itself.
+def _zipped_names(path: Path) -> Names:
     with zipfile.ZipFile(path) as archive:
         name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
         with archive.open(name) as file:
-            ranks.check_classes(path, _named(file, pickles=1))
-    with _ALLOWING:
-        return torch.serialization.get_unsafe_globals_in_checkpoint(path)
+            return pickle_names.named(file)
 
 
-def _named(file: IO[bytes], pickles: int) -> set[str]:
-    opcodes = ((op.name, arg) for _ in range(pickles) for op, arg, _ in pickletools.genops(file))
-    return {str(arg).replace(" ", ".") for name, arg in opcodes if name == "GLOBAL"}
-
-
-def _legacy_globals(path: Path) -> list[str]:
-    """What the format before torch 1.6 names. Its fourth pickle holds the object."""
+def _legacy_names(path: Path) -> Names:
+    """In the format before torch 1.6, the fourth pickle holds the object."""
     with path.open("rb") as file:
-        names = _named(file, pickles=4)
+        return [pickle_names.named(file) for _ in range(4)][-1]
+
+
+def _unpickle(path: Path, names: Names, mapped: bool) -> Any:
     ranks.check_classes(path, names)
-    if any(name.startswith("torch.nn.modules") for name in names):
-        raise whole_module(path)
-    return [
-        n for n in names if not n.startswith(("torch.", "collections.", "_codecs.", "__builtin__."))
-    ]
-
-
-def _unpickle(path: Path, unknown: list[str], mapped: bool) -> Any:
     scalar = np.float64(0).__reduce__()[0]
     allowed: dict[str, Any] = {
         "numpy.core.multiarray.scalar": scalar,
         "numpy._core.multiarray.scalar": scalar,
         "numpy.dtype": np.dtype,
         "argparse.Namespace": argparse.Namespace,
-        # torch fills only plain lists and dicts. A defaultdict's factory is never called.
+        # A defaultdict's factory is never called.
         "collections.deque": lambda items=(), maxlen=None: list(items),
         "collections.defaultdict": lambda factory=None: {},
-        **{f"builtins.{factory}": StandIn for factory in ("list", "dict", "int", "float", "str")},
     }
-    layers = [name for name in unknown if name.startswith("torch.nn.modules")]
-    for name in unknown:
-        # Lightning's hyperparameters are a dict under another name.
-        if name.endswith((".AttributeDict", ".EasyDict")):
-            allowed[name] = collections.OrderedDict
-        allowed.setdefault(name, StandIn)
+    layers = [name for name in names if name.startswith("torch.nn.modules")]
+    # What torch allows by itself, such as its tensors, comes before these.
+    for name, container in names.items():
+        allowed.setdefault(name, {"dict": _AsDict, "list": _AsList, None: StandIn}[container])
     dtypes = [type(np.dtype(code)) for code in "?bBhHiIlLqQefdUS"]
     safe: list[Any] = [*((value, name) for name, value in allowed.items()), *dtypes]
     try:

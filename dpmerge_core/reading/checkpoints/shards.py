@@ -1,5 +1,6 @@
 """A model that was saved as several files. Its index stands for it, and names its shards."""
 
+import json
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -45,6 +46,16 @@ def weight_map(index: Path) -> dict[str, str]:
                 "same folder. Save the model again."
             )
     return places
+
+
+def metadata(index: Path) -> dict[str, str]:
+    """What one file would have in its header: settings, and the other names of tied weights."""
+    found = runs_table.read_json(index).get("metadata")
+    return {
+        key: value if isinstance(value, str) else json.dumps(value)
+        for key, value in (found.items() if isinstance(found, dict) else ())
+        if key not in ("total_size", "total_parameters") and value is not None
+    }
 
 
 def listed(file: Path) -> list[Path]:
