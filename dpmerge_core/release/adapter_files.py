@@ -63,7 +63,7 @@ def peft_names(shapes: lora.Shapes) -> dict[str, str]:
     """Each key as save_pretrained writes it. peft passes over any other spelling in silence."""
     adapters = lora.adapters(shapes)
     layers, names = {one.layer for one in adapters}, {}
-    for key in (key for key in shapes if not lora.is_spare(key)):
+    for key in lora.network_keys(shapes):
         layer, _, leaf = (name := module_name(key)).rpartition(".")
         names[key] = f"{layer}.base_layer.{leaf}" if layer in layers else name
     for one in adapters:

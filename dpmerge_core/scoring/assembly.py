@@ -17,7 +17,7 @@ _OF_THE_LOSS = re.compile(r"(criterion|loss\w*)\.(pos_)?weight")
 def _running(model: Model) -> list[str]:
     """Its keys that the network uses. A wrapper may hold the network twice, under two names."""
     facts = model.checkpoint.tensors if model.checkpoint else {}
-    keys = [key for key in facts if not (lora.is_spare(key) or _OF_THE_LOSS.fullmatch(key))]
+    keys = [key for key in lora.network_keys(facts) if not _OF_THE_LOSS.fullmatch(key)]
     holders: dict[str, dict[str, str]] = defaultdict(dict)
     for key in keys:
         top, _, rest = key.partition(".")

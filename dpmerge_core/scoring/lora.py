@@ -1,7 +1,7 @@
 """LoRA adapters, as peft and loralib name them. Their updates B·A are averaged, not the factors."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -43,6 +43,16 @@ def is_factor(key: str) -> bool:
 def is_spare(key: str) -> bool:
     """A part of an adapter, or the untrained copy that peft keeps of a head."""
     return is_adapter_key(key) or ".original_module." in key
+
+
+def network_keys(keys: Collection[str]) -> list[str]:
+    """All but the spare ones. Under bias='all', peft saves a head's biases under a second name."""
+    return [
+        key
+        for key in keys
+        if not is_spare(key)
+        and not (".modules_to_save." in key and key.replace(".modules_to_save.", ".") in keys)
+    ]
 
 
 def shapes_of(model: Model) -> dict[str, tuple[int, ...]]:
