@@ -2,7 +2,9 @@
 
 import csv
 import json
+import math
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,7 @@ pytestmark = pytest.mark.skipif(
     not DATA.is_dir(), reason="no reference data: set DPMERGE_TEST_DATA"
 )
 FOLDERS = sorted(path.parent for path in DATA.glob("checkpoints/*/truth.json"))
+MISREAD = sorted(path.parent for path in DATA.glob("misread/*/truth.json"))
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
@@ -58,3 +61,41 @@ def test_hard_accounting():
         assert figure.pld == (approx(float(case["pld"]), rel=5e-3) if case["pld"] else None), case[
             "why"
         ]
+
+
+# What a message must name, where the truth allows one in place of a figure.
+CAUSES = {
+    "adaptive_clipping": "Adaptive clipping",
+    "excel_formula": "records_per_person.*formula",
+    "fsdp_shard": "FSDP",
+    "world_size": "world_size",
+}
+
+
+@pytest.mark.parametrize("folder", MISREAD, ids=lambda folder: folder.name)
+def test_files_that_were_misread(folder):
+    truth = json.loads((folder / "truth.json").read_text())
+    expect, source = truth["expect"], folder / truth["portfolio"]
+    try:
+        models = dpmerge.load_portfolio(source)
+    except dpmerge.InputError as error:
+        if expect not in ("refusal", "ε or a question"):
+            raise
+        refusal = str(error)
+    else:
+        refusal = None
+    if refusal or expect == "refusal":
+        assert re.search(CAUSES[folder.name], refusal or "")
+        return
+    file = next(folder.glob("validation.*"), None)
+    weights = [float(weight) for weight in truth["weights"].split(",")]
+    result = account(
+        models, truth["method"], weights, validation=file and dpmerge.load_validation(file)
+    )
+    assert (result.certified.epsilon == math.inf) == (expect == "no finite ε")
+    if "pld" in truth:
+        assert result.certified.pld == approx(truth["pld"], rel=1e-3)
+    if "accuracy" in truth:
+        assert result.accuracy == approx(truth["accuracy"], abs=1e-4)
+    if expect == "warning":
+        assert truth["code"] in codes(result)

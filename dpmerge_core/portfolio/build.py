@@ -13,6 +13,7 @@ from dpmerge_core.portfolio.metadata import Training, parse_row
 from dpmerge_core.portfolio.model import Model, Portfolio
 from dpmerge_core.portfolio.own_steps import Resolution
 from dpmerge_core.reading.model_files import ModelFiles
+from dpmerge_core.reading.settings import ignored
 from dpmerge_core.steps import RunOfModel
 
 
@@ -70,7 +71,7 @@ def build(read: Sequence[ModelFiles], notices: Sequence[Notice] = ()) -> Draft:
         tuple(noise_check.checked(models)),
         dataset,
         unit,
-        tuple(dict.fromkeys(notices)),
+        tuple(ignored.said_once(notices)),
         tuple(problems),
     )
     return Draft(portfolio.for_group(records).with_shared_noise(shared, warnings), problems)
@@ -84,7 +85,8 @@ def _resolve(files: ModelFiles) -> Resolution:
         return own_steps.of_export(files.name, files.where, sources, files.export)
     if files.file and files.checkpoint and (history := files.checkpoint.history):
         sources.append((f"the history in {files.file.name}", Training(history=history)))
-    model = own_steps.resolve(files.name, files.where, sources)
+    watched = bool(files.checkpoint and files.checkpoint.watched)
+    model = own_steps.resolve(files.name, files.where, sources, watched)
     checks.check_model(model, files.checkpoint)
     model.export = files.parent_export
     if model.run:

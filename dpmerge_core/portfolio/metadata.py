@@ -23,6 +23,8 @@ class Training:
     sample_rate: float | None = None
     steps: int | None = None
     batch_size: int | None = None
+    per_device_batch_size: int | None = None
+    total_batch_size: int | None = None
     dataset_size: int | None = None
     epochs: float | None = None
     history: tuple[Phase, ...] | None = None
@@ -90,6 +92,9 @@ class Training:
     fan_in_fan_out: bool | None = None
     classes: str | None = None
     accuracy: float | None = None
+    # Settings that could raise ε and have no column, and those of them that were answered
+    other_settings: str | None = None
+    accounted_for: tuple[str, ...] | None = None
 
     def stated(self, *columns: str) -> dict[str, Any]:
         """The values that are there, by column: of these columns, or else of all."""
@@ -102,6 +107,10 @@ class Training:
     @property
     def microbatched(self) -> bool:
         return (self.microbatch_size or 1) > 1
+
+
+# Where something was said, and what.
+Source = tuple[str, Training]
 
 
 def parse_row(row: Row, who: str) -> Training:
@@ -136,7 +145,8 @@ def parse_row(row: Row, who: str) -> Training:
             "Opacus replaced the loader (its default), or to 'shuffle' if it did not."
         )
     if "num_microbatches" in fields and "microbatch_size" not in fields:
-        if "batch_size" not in fields:
+        sizes = [value for column, value in fields.items() if column.endswith("batch_size")]
+        if not sizes:
             raise InputError(f"{where}: num_microbatches needs batch_size. Add it.")
-        fields["microbatch_size"] = math.ceil(fields["batch_size"] / fields["num_microbatches"])
+        fields["microbatch_size"] = math.ceil(max(sizes) / fields["num_microbatches"])
     return Training(**fields)

@@ -1,5 +1,6 @@
 """Works out one model's own steps from all that was said about it. In doubt, the costlier."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -8,20 +9,20 @@ from typing import Any
 from dpmerge_core.accounting import figures
 from dpmerge_core.common.display import listing, show_epsilon
 from dpmerge_core.common.errors import InputError, Notice
-from dpmerge_core.portfolio import federated, schedules
+from dpmerge_core.portfolio import batches, federated, open_settings, schedules
 from dpmerge_core.portfolio.describing import describe_phases
-from dpmerge_core.portfolio.metadata import Training
+from dpmerge_core.portfolio.metadata import Source, Training
+from dpmerge_core.portfolio.questions import Question, Unanswered
 from dpmerge_core.reading.certificates import Export
+from dpmerge_core.reading.settings.kinds import Kind
 from dpmerge_core.steps import Claim, Phase, Run, RunOfModel, coalesce
 
 _SCHEDULE = ("history", "noise_multiplier", "sample_rate", "batch_size", "steps", "epochs")
 _MUST_AGREE = ("parent", "run_id", "dataset", "unit", "mechanism", "dataset_size", "seed",
                "part", "history_includes_parent", "public_only", "frozen_batchnorm")  # fmt: skip
 _LARGEST_COUNTS = ("records_per_person", "microbatch_size", "gradient_accumulation_steps",
-                   "epsilon", "delta", "rho")  # fmt: skip
-
-# Where something was said, and what.
-Source = tuple[str, Training]
+                   "epsilon", "delta", "rho", "per_device_batch_size",
+                   "total_batch_size")  # fmt: skip
 
 
 @dataclass
@@ -41,8 +42,16 @@ class Resolution:
         self.notices.append(Notice(code, message))
 
 
-def resolve(name: str, where: str, sources: Sequence[Source]) -> Resolution:
-    """`sources` run from the user's own table down to the checkpoint's history."""
+def resolve(name: str, where: str, sources: Sequence[Source], watched: bool = False) -> Resolution:
+    """`sources` run from the user's own table down to the checkpoint's history.
+
+    `watched` says that the history was measured, and so counts whatever the settings did.
+    """
+    found = open_settings.found_in(sources, watched)
+    if not any(one.name == open_settings.ACCUMULATION for one in found.open):
+        sources = batches.without_accumulation(sources)
+    parts = batches.parts_of(stated := _combined(where, sources), found.open)
+    sources = batches.with_whole_batches(sources, stated, parts)
     model = Resolution(name, training := _combined(where, sources))
     if training.public_only:
         if given := training.stated(*_SCHEDULE, "epsilon", "rho"):
@@ -51,14 +60,39 @@ def resolve(name: str, where: str, sources: Sequence[Source]) -> Resolution:
                 "training. Clear one or the other."
             )
         model.assumptions.append("Trained on public data only, which gets no protection.")
-    elif federated.is_federated(training):
-        model.run, notes = federated.run_of(RunOfModel(name), training, where, sources)
+        return model
+    if void := open_settings.voiding(found, logged=training.history is not None):
+        _without_noise(model, where, sources)
+        model.warn(*void)
+        return model
+    _price(model, where, sources)
+    assert model.run
+    if questions := open_settings.questions(found, training, model.run, parts):
+        raise Unanswered(where, questions)
+    model.assumptions += [*found.assumptions(), *open_settings.notes(found, training)]
+    if not training.stated("seed", "seed_digest") and (nearby := found.of(Kind.SEED)):
+        model.training = replace(training, seed=nearby[0].value)
+    return model
+
+
+def _price(model: Resolution, where: str, sources: Sequence[Source]) -> None:
+    training = model.training
+    if federated.is_federated(training):
+        model.run, notes = federated.run_of(RunOfModel(model.name), training, where, sources)
         model.assumptions += notes
     elif training.mechanism == "gaussian":
         _one_shot(model, where, sources)
     elif not _dp_sgd(model, where, sources):
         _claimed(model, where)
-    return model
+
+
+def _without_noise(model: Resolution, where: str, sources: Sequence[Source]) -> None:
+    """It keeps its steps where they are known, so that checkpoints of one run still line up."""
+    priced = Resolution(model.name, model.training)
+    with contextlib.suppress(InputError):
+        _price(priced, where, sources)
+    phases = (priced.run and priced.run.phases) or (Phase(0.0, 1.0, 1),)
+    model.run = _as_run(model, tuple(replace(phase, noise_multiplier=0.0) for phase in phases))
 
 
 def of_export(name: str, where: str, sources: Sequence[Source], export: Export) -> Resolution:
@@ -90,7 +124,8 @@ def _combined(where: str, sources: Sequence[Source]) -> Training:
     combined |= {column: max(values(column)) for column in _LARGEST_COUNTS if column in combined}
     if others := [name for name in values("optimizer") if name not in ("sgd", "dpsgd")]:
         combined["optimizer"] = others[0]
-    return Training(**combined)
+    # The doubts are read from each source, and can hold a seed.
+    return Training(**combined | {"other_settings": None})
 
 
 def _one_shot(model: Resolution, where: str, sources: Sequence[Source]) -> None:
@@ -131,7 +166,8 @@ def _dp_sgd(model: Resolution, where: str, sources: Sequence[Source]) -> bool:
         model.warn(
             "gradient_accumulation",
             f"its batch is taken to be {times} times the stated one, which raises ε. If the stated "
-            "size already counts the accumulation, clear gradient_accumulation_steps.",
+            "size already counts the accumulation, set accounted_for to "
+            "'gradient_accumulation_steps'.",
         )
     if training.microbatched:
         model.warn(
@@ -170,7 +206,12 @@ def _as_run(model: Resolution, phases: tuple[Phase, ...]) -> Run:
 
 def _claimed(model: Resolution, where: str) -> None:
     training, run = model.training, Run(RunOfModel(model.name))
-    epsilon, missing = training.epsilon, _missing(training)
+    epsilon, missing = training.epsilon, listing(_needs(training).values())
+    if training.noise_multiplier is not None and epsilon != math.inf:
+        text = f"ε needs {missing}. Add what is missing to the runs table or a sidecar."
+        if training.stated("epsilon", "rho"):
+            text += " Where σ is known, a claimed guarantee is not taken on trust."
+        raise Unanswered(where, [Question(text, tuple(_needs(training)))])
     if training.rho is not None:
         model.run = replace(run, rho=training.rho)
     elif epsilon is not None and (training.delta is not None or epsilon == math.inf):
@@ -179,16 +220,17 @@ def _claimed(model: Resolution, where: str) -> None:
         other = (
             "a claimed epsilon and delta" if epsilon is None else "delta for the claimed epsilon"
         )
-        raise InputError(
-            f"{where}: ε needs {missing}. Add what is missing to the runs table or a sidecar, or "
-            f"else give {other}."
+        text = (
+            f"ε needs {missing}. Add what is missing to the runs table or a sidecar, or else give "
+            f"{other}."
         )
+        claim = ("epsilon", "delta") if epsilon is None else ("delta",)
+        raise Unanswered(where, [Question(text, (*_needs(training), *claim))])
     doubts = {
         "sampling 'shuffle'": training.sampling == "shuffle",
         "microbatches": training.microbatched,
         "run_id": training.run_id is not None,
         "history_includes_parent": training.history_includes_parent,
-        "noise_multiplier 0": training.noise_multiplier == 0,
     }
     if found := [doubt for doubt, holds in doubts.items() if holds]:
         raise InputError(
@@ -199,11 +241,15 @@ def _claimed(model: Resolution, where: str) -> None:
     )
 
 
-def _missing(training: Training) -> str:
+def _needs(training: Training) -> dict[str, str]:
+    """The columns that are missing for an ε of our own, and how a message names each."""
     has_rate = training.sample_rate or (training.batch_size and training.dataset_size)
-    needs = {
-        "noise_multiplier (σ)": training.noise_multiplier is not None,
-        "sample_rate (or batch_size and dataset_size)": has_rate or training.sampling == "full",
-        "steps (or epochs)": training.steps or training.epochs,
-    }
-    return listing(need for need, given in needs.items() if not given)
+    needs = {}
+    if training.noise_multiplier is None:
+        needs["noise_multiplier"] = "noise_multiplier (σ)"
+    if not (has_rate or training.sampling == "full"):
+        sizes = "dataset_size" if training.batch_size else "batch_size and dataset_size"
+        needs["sample_rate"] = f"sample_rate (or {sizes})"
+    if not (training.steps or training.epochs):
+        needs["steps"] = "steps (or epochs)"
+    return needs

@@ -2,10 +2,12 @@
 
 import csv
 import io
+import json
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import charset_normalizer
 
@@ -64,6 +66,15 @@ def one_line(cell: str) -> str:
     """Text that is safe to print: no line breaks, and no codes that a terminal would obey."""
     cell = re.sub(r"\x1b\[[0-9;]*m", "", cell)
     return tidy(re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e]+", " ", cell))
+
+
+def as_text(value: Any) -> str:
+    """A value from a spreadsheet, JSON or a pickle, as a cell would show it."""
+    if isinstance(value, float):
+        return str(int(value)) if value.is_integer() and abs(value) < 1e20 else f"{value!r}"
+    if isinstance(value, list):
+        return json.dumps(value, ensure_ascii=False)
+    return "" if value is None else one_line(str(value).encode(errors="replace").decode())
 
 
 def has_multiplier(heading: str) -> bool:

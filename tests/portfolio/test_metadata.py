@@ -89,8 +89,13 @@ def test_an_unclear_table_is_refused_with_the_cause(tmp_path, content, words):
         ({"parties": 3}, "federated model needs"),
         ({"shuffle": "true"}, "Set sampling"),
         ({"public_only": "yes"}, "contradicts"),
-        ({"steps": "", "epsilon": 1, "delta": 1e-5, "sampling": "shuffle"}, "cannot be trusted"),
-        ({"steps": "", "epsilon": 1}, "delta for the claimed epsilon"),
+        ({"steps": "", "epsilon": 1, "delta": 1e-5}, "needs steps.*not taken on trust"),
+        ({"sample_rate": "", "rho": 1}, "needs sample_rate.*not taken on trust"),
+        (
+            {"noise_multiplier": "", "epsilon": 1, "delta": 1e-5, "sampling": "shuffle"},
+            "cannot be trusted",
+        ),
+        ({"noise_multiplier": "", "epsilon": 1}, "delta for the claimed epsilon"),
     ],
 )
 def test_a_bad_row_is_named_with_its_fix(tmp_path, change, words):

@@ -20,6 +20,7 @@ PLACEMENT = (
     "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern",
     "modules_to_save", "task_type", "bias",
 )  # fmt: skip
+_METADATA = ("use_rslora", "fan_in_fan_out", "lora_alpha", "init_lora_weights")
 _READ = (
     "peft_type", "base_model_name_or_path", "r", "rank_pattern", "lora_alpha", "alpha_pattern",
     "use_rslora", "fan_in_fan_out", "init_lora_weights", "use_dora", "lora_bias", "revision",
@@ -62,7 +63,7 @@ def _read(path: Path) -> dict[str, Any]:
 def rows_for(file: Path) -> list[Row]:
     rows = []
     if config := adapter_config(file):
-        pairs = [(key, config.get(key)) for key in ("use_rslora", "fan_in_fan_out", "lora_alpha")]
+        pairs = [(key, config.get(key)) for key in _METADATA]
         if base := config.get("base_model_name_or_path"):
             pairs.append(("architecture", f"hf:{base}"))
         rows.append(runs_table.read_pairs("adapter_config.json", pairs)[0])

@@ -19,6 +19,7 @@ from dpmerge_core.reading.checkpoints import arguments, shards
 from dpmerge_core.reading.checkpoints.checkpoint_info import Checkpoint, TensorFacts
 from dpmerge_core.reading.checkpoints.opening import open_checkpoint
 from dpmerge_core.reading.checkpoints.tensors import Tensors, aliases, find_weights, unwrapped
+from dpmerge_core.reading.settings import saved
 from dpmerge_core.reading.tables import runs_table
 from dpmerge_core.reading.tables.columns import parse_history
 from dpmerge_core.steps import Phase
@@ -49,20 +50,19 @@ def _read(path: Path, stamp: object) -> Checkpoint:
     metadata, notices = runs_table.read_pairs(
         path.name, [(str(k), v) for k, v in pairs if k not in _NOT_METADATA]
     )
-    saved = {key: value for key, value in extras.items() if key != "__metadata__"}
-    stated, _ = runs_table.read_pairs(
-        f"{path.name}, saved arguments", [*arguments.stated(saved).items()]
-    )
-    optimizer = Row(f"{path.name}, optimizer state", arguments.optimizer_cells(saved))
+    beside = {key: value for key, value in extras.items() if key != "__metadata__"}
+    settings = saved.saved_settings(beside)
+    stated = saved.read_saved(f"{path.name}, saved arguments", settings)
+    optimizer = Row(f"{path.name}, optimizer state", arguments.optimizer_cells(beside))
     return Checkpoint(
         fingerprint=fingerprint(facts),
         # The fingerprint is of what is stored, as it was before aliases were read.
         tensors=facts | {alias: facts[name] for alias, name in tied.items()},
         history=_history(extras, path),
         rows=(metadata, optimizer, stated),
-        resumed_from=arguments.resumed_from(saved),
-        epochs_done=arguments.counter(saved, "epoch", "currentepoch"),
-        steps_done=arguments.counter(saved, "globalstep"),
+        resumed_from=saved.resumed_from(settings),
+        epochs_done=saved.counter(settings, "epoch", "currentepoch"),
+        steps_done=saved.counter(settings, "globalstep"),
         notices=tuple(notices),
         watched=isinstance(header, Mapping) and recorder.WATCHED in header,
         class_sums=_class_sums(weights),

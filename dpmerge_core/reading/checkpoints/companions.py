@@ -8,7 +8,8 @@ from dpmerge_core.common.display import listing
 from dpmerge_core.common.errors import InputError, Notice
 from dpmerge_core.formats.rows import Row
 from dpmerge_core.reading import directory
-from dpmerge_core.reading.checkpoints import adapter_settings, arguments, shards
+from dpmerge_core.reading.checkpoints import adapter_settings, shards
+from dpmerge_core.reading.settings import saved
 from dpmerge_core.reading.tables import runs_table
 
 _SETTINGS_FILES = ("config", "args", "hparams", "params", "settings", "training_args")
@@ -43,11 +44,10 @@ def unused_settings(files: Sequence[Path]) -> list[Notice]:
         if not named or path.stat().st_size > limits.METADATA_BYTES:
             continue
         try:
-            found = arguments.raising_epsilon(runs_table.read_json(path))
+            found = saved.read_saved("", saved.saved_settings(runs_table.read_json(path))).cells
         except InputError:
             continue
-        harmless = {"poisson_sampling": True, "seed": None}
-        if keys := [key for key, value in found.items() if value != harmless.get(key, 1)]:
+        if keys := [key for key, value in found.items() if value not in ("1", "True")]:
             message = (
                 f"{path.name} sets {listing(keys)}, which can raise ε, but it is no sidecar and "
                 "was not used. Copy that into the runs table, or name the file after its "

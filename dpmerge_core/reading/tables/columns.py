@@ -38,8 +38,9 @@ def _choice(**spellings: str) -> Callable[[str], str]:
     return parse
 
 
-_yes_no = _choice(yes="y true t 1 10 x ja wahr oui vrai sí verdadero", no="n false f 0 00 nein "
-                  "falsch non faux falso")  # fmt: skip
+YES = ("yes", "y", "true", "t", "x", "ja", "wahr", "oui", "vrai", "sí", "verdadero")
+NO = ("no", "n", "false", "f", "nein", "falsch", "non", "faux", "falso")
+_yes_no = _choice(yes=" ".join([*YES, "1", "1.0"]), no=" ".join([*NO, "0", "0.0"]))
 
 
 def _flag(text: str) -> bool:
@@ -53,6 +54,11 @@ def _accuracy(text: str) -> float:
 
 def _names(text: str) -> tuple[str, ...]:
     return tuple(filter(None, map(str.strip, text.split(";"))))
+
+
+def _settings(text: str) -> tuple[str, ...]:
+    """'a; b', 'a, b' or a JSON list."""
+    return tuple(filter(None, (name.strip("[]'\" ") for name in re.split("[;,]", text))))
 
 
 def _numbers(text: str) -> tuple[float, ...]:
@@ -104,6 +110,16 @@ _COUNT = Number(lambda x: 1 <= x <= 1e12, "a whole number, 1 or more", True, Tru
 _POSITIVE = Number(lambda x: 1e-30 < x < 1e30, "a number above 0")
 _BUDGET = Number(lambda x: x >= 0, "a number, 0 or more")
 
+
+@dataclass(frozen=True)
+class _ClipNorm(Number):
+    def __call__(self, text: str) -> float:
+        """Norms for each layer, '[1, 0.5]' or '1; 0.5', bound the gradient by their own norm."""
+        if text.startswith("[") or ";" in text:
+            return math.hypot(*_deviations(text))
+        return super().__call__(text)
+
+
 # name: other spellings
 ACTIVATIONS = {
     "relu": "", "tanh": "", "gelu": "", "sigmoid": "logistic", "silu": "swish", "elu": "",
@@ -124,6 +140,8 @@ COLUMNS: dict[str, tuple[Callable[[str], Any], str]] = {
     ),
     "steps": (_COUNT, "t n_steps num_steps total_steps iterations iters"),
     "batch_size": (_COUNT, "batch bs expected_batch_size logical_batch_size"),
+    "per_device_batch_size": (_COUNT, "per_device_train_batch_size"),
+    "total_batch_size": (_COUNT, "global_batch_size"),
     "dataset_size": (_COUNT, "n n_train train_size num_examples num_samples sample_size"),
     "epochs": (Number(lambda x: 0 < x <= 1e9, "a number above 0", True), "n_epochs num_epochs"),
     "history": (parse_history, "phases"),
@@ -137,8 +155,11 @@ COLUMNS: dict[str, tuple[Callable[[str], Any], str]] = {
     ),
     "poisson_sampling": (_flag, "poisson"),
     "shuffle": (_flag, "shuffled"),
-    "max_grad_norm": (_POSITIVE, "clip c clip_norm clipping_norm l2_norm_clip sensitivity "
-                      "max_per_sample_grad_norm"),
+    "max_grad_norm": (
+        _ClipNorm(_POSITIVE.allowed, _POSITIVE.wanted),
+        "clip c clip_norm clipping_norm l2_norm_clip sensitivity max_per_sample_grad_norm "
+        "per_sample_max_grad_norm",
+    ),
     "learning_rate": (_POSITIVE, "lr eta η"),
     "lr_schedule": (str, "scheduler lr_scheduler learning_rate_schedule"),
     "optimizer": (key_of, "optimiser optim"),
@@ -197,6 +218,8 @@ COLUMNS: dict[str, tuple[Callable[[str], Any], str]] = {
     "fan_in_fan_out": (_flag, ""),
     "classes": (str, "class_names"),
     "accuracy": (_accuracy, "acc val_acc val_accuracy validation_accuracy test_acc test_accuracy"),
+    "other_settings": (str, ""),
+    "accounted_for": (_settings, ""),
 }  # fmt: skip
 
 _BY_KEY = {
@@ -206,3 +229,11 @@ _BY_KEY = {
 
 def column_for(heading: str) -> str | None:
     return _BY_KEY.get(key_of(heading))
+
+
+def parsed(column: str, text: str) -> Any:
+    """None if the column does not allow the value."""
+    try:
+        return COLUMNS[column][0](text)
+    except ValueError:
+        return None

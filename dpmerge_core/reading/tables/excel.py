@@ -2,25 +2,60 @@
 
 import re
 import warnings
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from dpmerge_core.common import limits
+from dpmerge_core.common.display import quoted
 from dpmerge_core.common.errors import InputError
 
 # Each row that is not empty, with its number.
 Lines = list[tuple[int, list[Any]]]
 
 
-def sheets(path: Path, most_rows: int, most_bytes: int) -> dict[str, Lines]:
+@dataclass(frozen=True)
+class Uncomputed:
+    """A formula with no stored result. Scripts write these, and only a spreadsheet fills them."""
+
+    cell: str
+
+    def __str__(self) -> str:
+        return f"={self.cell}"
+
+
+def check_computed(path: Path, cells: list[Any], headings: list[str]) -> None:
+    for cell, heading in zip(cells, headings, strict=False):
+        if isinstance(cell, Uncomputed):
+            raise InputError(
+                f"{path.name}: cell {cell.cell}, under {quoted(heading)}, is a formula with no "
+                "stored result. Open the workbook in a spreadsheet program and save it, or write "
+                "the value itself."
+            )
+
+
+def sheets(
+    path: Path, most_rows: int, most_bytes: int, *, formulas: bool = False
+) -> dict[str, Lines]:
+    """With `formulas`, one that has no result is `Uncomputed`, and not an empty cell."""
     import openpyxl
 
     try:
         limits.check_archive(path, most_bytes)
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            return {sheet.title: _lines(sheet, most_rows) for sheet in book.worksheets}
+            written = openpyxl.load_workbook(file, read_only=True) if formulas else None
+            stale = formulas and _never_calculated(path)
+            found = {}
+            for sheet in book.worksheets:
+                # Some writers state a wrong size for the sheet.
+                sheet.reset_dimensions()
+                rows = _marked(sheet, written[sheet.title], stale) if written else sheet.values
+                found[sheet.title] = _lines(sheet, rows, most_rows)
+            return found
     except InputError:
         raise
     except Exception:
@@ -29,10 +64,28 @@ def sheets(path: Path, most_rows: int, most_bytes: int) -> dict[str, Lines]:
         ) from None
 
 
-def _lines(sheet: Any, most_rows: int) -> Lines:
-    # Some writers state a wrong size for the sheet.
-    sheet.reset_dimensions()
-    rows = enumerate(islice(sheet.iter_rows(values_only=True), 2**20), 1)
+def _never_calculated(path: Path) -> bool:
+    """XlsxWriter stores 0 for each formula, and sets this flag. openpyxl takes it as always set."""
+    with zipfile.ZipFile(path) as archive:
+        parts = (archive.read(name) for name in archive.namelist() if name.endswith("workbook.xml"))
+        return any(re.search(rb"fullCalcOnLoad=.(1|true)", part) for part in parts)
+
+
+def _marked(results: Any, written: Any, stale: bool) -> Iterator[list[Any]]:
+    def value(result: Any, source: Any) -> Any:
+        # A result of "" is stored as the type 'str' with no value.
+        missing = result.value is None and result.data_type != "str"
+        if source.data_type == "f" and (missing or (stale and result.value == 0)):
+            return Uncomputed(source.coordinate)
+        return result.value
+
+    written.reset_dimensions()
+    for row, sources in zip(results.rows, written.rows, strict=True):
+        yield list(map(value, row, sources))
+
+
+def _lines(sheet: Any, values: Iterable[Sequence[Any]], most_rows: int) -> Lines:
+    rows = enumerate(islice(values, 2**20), 1)
     filled = (
         (n, list(row)) for n, row in rows if any(str(c).strip() for c in row if c is not None)
     )

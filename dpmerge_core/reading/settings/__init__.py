@@ -1,0 +1,1 @@
+"""The one path for every source of settings: what each means, and which could raise ε."""

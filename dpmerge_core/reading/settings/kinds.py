@@ -1,0 +1,329 @@
+"""Says how a setting could raise ε, from the words of its name and from its value.
+
+No list of names can be whole, so each rule looks for a kind of word, and passes only the value that
+is harmless for that kind: one device, no accumulation, DP left on.
+"""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import lru_cache
+
+from dpmerge_core.reading.settings.names import ELSEWHERE, read_name, vocabulary, words_of
+from dpmerge_core.reading.settings.values import UNREADABLE, Value
+
+
+class Kind(Enum):
+    DP_OFF = auto()
+    DP_PERHAPS_OFF = auto()
+    DATA_START = auto()
+    PERHAPS_DATA_START = auto()
+    DEVICES = auto()
+    ACCUMULATION = auto()
+    MICROBATCHES = auto()
+    COPIES = auto()
+    RECORDS_PER_PERSON = auto()
+    SAMPLING = auto()
+    SCHEDULE = auto()
+    ADAPTIVE_CLIPPING = auto()
+    CLIP_SCHEDULE = auto()
+    PER_LAYER_CLIPPING = auto()
+    GHOST_CLIPPING = auto()
+    UNEQUAL_WEIGHTS = auto()
+    RESUMED = auto()
+    SEED = auto()
+    SECOND_VALUE = auto()  # for σ, q or T, from a source that does not supply them
+    UNREAD = auto()
+
+
+@dataclass(frozen=True)
+class _Setting:
+    own: frozenset[str]  # the words of its name; for dp.enabled, with those of its group
+    around: frozenset[str]  # with those of all its groups
+    column: str | None
+    value: Value
+    said: frozenset[str]  # the words of its value, if that names a choice
+
+    def matches(self, pattern: str) -> bool:
+        return any(re.fullmatch(pattern, word) for word in self.own)
+
+    def says(self, pattern: str) -> bool:
+        return any(re.fullmatch(pattern, word) for word in self.said)
+
+    @property
+    def active(self) -> bool:
+        """Whether what it names took place. For disable_x, that is when it is off."""
+        return self.value.off if self.own & _NOT else not self.value.off
+
+
+_NOT = vocabulary("disable disabled no non not without wo skip off bypass deactivate deactivated")
+_SWITCH = vocabulary(
+    "use uses using used enable enabled with is apply applied add do on active activate flag turn "
+    "mode method type kind name strategy style target class algorithm algo scheme"
+)
+_COUNT = vocabulary("n num number nb of count total size factor steps k times")
+_DP = vocabulary("dp privacy private privately privatize privatized privatise opacus")
+_WITH_DP = vocabulary("sgd train trained training engine differential differentially optimizer run")
+# With these, a switch is about something else than the noise: hub_private_repo, dp_secure_mode.
+_BESIDE_DP = vocabulary(
+    "hub repo repository project key ip network secure rng verbose debug report print save track "
+    "warn warning warnings check checks strict ghost fast flat layer adaptive auto accountant "
+    "accounting poisson data dataset memory fix validate validator replicate shard parallel "
+    "attention loss bias freeze amp fp16 functorch hooks"
+)
+_SAVED_STATE = vocabulary("checkpoint ckpt from")
+_CLIP = r"clip|clipping|clipped|unclipped|clipbound|clipper"
+_CHANGE = r"schedul\w+|decay\w*|anneal\w*|gamma|final|end|min|growth|ramp\w*|dynamic"
+_PEOPLE = r"(user|person|patient|subject|author|individual|customer|speaker|participant)s?"
+UNEVEN = vocabulary("weighted balanced imbalanced importance replacement")
+# Free text, where any word may stand.
+_PROSE = vocabulary(
+    "dir directory path file folder uri url output out note notes comment comments description "
+    "project experiment tag tags id title source host hostname"
+)
+_COMPARED = ("noise_multiplier", "sample_rate", "steps", "epochs", "batch_size",
+             "per_device_batch_size", "total_batch_size")  # fmt: skip
+
+
+@lru_cache(maxsize=2**14)
+def kind_of(name: str, text: str) -> Kind | None:
+    """None if the setting is harmless."""
+    if text == UNREADABLE:
+        return Kind.UNREAD
+    read, value = read_name(name), Value(text)
+    own = frozenset(read.words)
+    if read.groups and own <= _SWITCH | _NOT | _COUNT:
+        own |= frozenset(read.groups[-1])
+    around = own | read.scope
+    if value.blank or (around & ELSEWHERE and not around & _DP):
+        return None
+    prose = own & _PROSE or read.column in ("name", "file", "run_id", "parent", "dataset", "layers")
+    said = frozenset(() if prose or "/" in text else words_of(text))
+    setting = _Setting(own, around, read.column, value, said)
+    return next(filter(None, (rule(setting) for rule in _RULES)), None)
+
+
+def _dp_switch(s: _Setting) -> Kind | None:
+    """disable_dp=True, privacy.enabled=false, mode=non_private, dp_start_epoch=2."""
+    if s.said & _DP and s.said & _NOT and s.said <= _DP | _NOT | _WITH_DP | {"baseline"}:
+        return Kind.DP_OFF
+    if s.own & {"epsilon", "eps", "ε"} and s.value.number in (math.inf, -1):
+        return Kind.DP_PERHAPS_OFF
+    if not s.own & _DP or s.column:
+        return None
+    negated, rest = bool(s.own & _NOT), s.own - _DP - _NOT - _SWITCH - _WITH_DP
+    if not rest:
+        if s.value.on if negated else s.value.off:
+            return Kind.DP_OFF
+        plain = s.said and s.said <= vocabulary("sgd adam baseline standard vanilla plain regular")
+        unclear = (negated and not s.value.off) or s.value.unresolved
+        return Kind.DP_PERHAPS_OFF if plain or unclear else None
+    if rest & _BESIDE_DP:
+        return None
+    late = rest & {"start", "after", "from", "begin", "delay"} and s.value.positive
+    off = (s.value.on or s.value.positive) if negated else s.value.false
+    return Kind.DP_PERHAPS_OFF if late or off else None
+
+
+def _noise_or_clip_switch(s: _Setting) -> Kind | None:
+    """add_noise=False, noise_std=0, no_clip=True. These may be about the inputs, so they ask."""
+    if s.around & {"aug", "augment", "augmentation", "transform", "transforms"}:
+        return None
+    rest = s.own - _NOT - _SWITCH - _DP - vocabulary("per sample example grad gradient gradients")
+    if s.own & {"noiseless", "unclipped"} and len(rest) == 1 and s.value.on:
+        return Kind.DP_PERHAPS_OFF
+    if s.column == "max_grad_norm" and s.value.number == math.inf:
+        return Kind.DP_PERHAPS_OFF
+    noise = rest - vocabulary("gaussian inject injection std stddev scale") == {"noise"}
+    # gradient_clipping=False is about the batch's gradient.
+    ordinary = s.own & {"grad", "gradient", "gradients"} and not s.own & (_NOT | _DP | {"per"})
+    clip = rest in ({"clip"}, {"clipping"}) and not ordinary
+    return Kind.DP_PERHAPS_OFF if (noise or clip) and not s.active else None
+
+
+def _start(s: _Setting) -> Kind | None:
+    """init_lora_weights=eva, data_dependent_init=True, head_init=kmeans."""
+    if "velora" in s.around and s.active:
+        return Kind.DP_PERHAPS_OFF  # It mixes a batch's activations into each record's gradient.
+    if not s.matches(r"init|initiali[sz]\w+|initial|start|warmstart|pretrain\w*"):
+        return None
+    if s.said & {"eva", "corda", "astra"} or {"lora", "ga"} <= s.said:
+        return Kind.DATA_START
+    if {"lora", "weights"} <= s.own:
+        from_weights = r"true|false|gaussian|olora|pissa|loftq|orthogonal|mica|nora|[01]"
+        return None if s.says(from_weights) else Kind.PERHAPS_DATA_START
+    fitted = (r"data|dataset|private|kmeans|means|pca|svd|lsuv|centroids?|prototypes?|priors?|"
+              r"activations|calibrat\w+|statistics|stats|frequenc\w+|eva|corda")  # fmt: skip
+    if "public" in s.own | s.said or s.own & _PROSE or "seed" in s.own:
+        return None
+    # pretraining_dataset=imagenet names other data.
+    if s.matches(r"pretrain\w*"):
+        return Kind.PERHAPS_DATA_START if "private" in s.own | s.said and s.active else None
+    return Kind.PERHAPS_DATA_START if s.says(fitted) or (s.matches(fitted) and s.active) else None
+
+
+def _clipping(s: _Setting) -> Kind | None:
+    about = s.matches(_CLIP) or s.says(_CLIP) or s.column == "max_grad_norm"
+    about = about or {"grad", "norm"} <= s.own or any(re.fullmatch(_CLIP, w) for w in s.around)
+    words = s.own | s.said
+    if not s.active:
+        return None
+    adaptive = words & vocabulary(
+        "adaptive adapt ada quantile percentile median unclipped clipbound"
+    )
+    counted = {"clipped", "count"} <= s.own or (s.matches(_CLIP) and {"lr", "learning"} & s.own)
+    if (about and (adaptive or counted)) or {"target", "quantile"} <= s.own:
+        # A share of clipped gradients that was only logged moved nothing.
+        logged = s.own & vocabulary("fraction frac mean avg") and "target" not in s.own
+        return None if logged else Kind.ADAPTIVE_CLIPPING
+    if about and any(re.fullmatch(_CHANGE, word) for word in s.around - {"min", "end"}):
+        return None if s.value.constant else Kind.CLIP_SCHEDULE
+    if about and (words & {"layer", "layerwise", "perlayer"} or s.value.several_numbers):
+        return Kind.PER_LAYER_CLIPPING
+    if "ghost" in words and (about or "grad" in s.own):
+        return Kind.GHOST_CLIPPING
+    return None
+
+
+def _schedule(s: _Setting) -> Kind | None:
+    """noise_decay=0.9, final_sigma=0.5, batch_size_schedule=…, auto_find_batch_size=True."""
+    subject = s.around & {"noise", "sigma"} or {"batch", "size"} <= s.around
+    changes = any(re.fullmatch(_CHANGE, word) for word in s.around) or "adaptive" in s.own
+    other = s.column or s.around & vocabulary("lr weight ema aug augmentation label blur diffusion")
+    unchanged = s.value.constant or (s.value.number == 1 and s.matches(r"decay|gamma"))
+    return Kind.SCHEDULE if subject and changes and s.active and not (other or unchanged) else None
+
+
+def _accumulation(s: _Setting) -> Kind | None:
+    """n_accum=4, grad_acc=8, update_freq=16, batches_per_lot=2."""
+    named = (
+        s.matches(r"accum\w*|gas")
+        or ("acc" in s.own and s.own & {"grad", "gradient", "steps", "batches", "iter"})
+        or s.own in ({"update", "freq"}, {"update", "frequency"}, {"update", "every"})
+        or {"virtual", "steps"} <= s.own
+        or ({"batches", "per"} <= s.own and s.own & {"step", "update", "lot"})
+    )
+    other = s.own & vocabulary("loss time dtype fp32 precision reward accumulator")
+    return Kind.ACCUMULATION if named and not other and s.value.several else None
+
+
+def _devices(s: _Setting) -> Kind | None:
+    """world_size=8, n_gpu=4, devices=[0, 1], strategy=ddp. gpu=3 only says which one."""
+    if s.column or s.own & vocabulary(
+        "memory mem gb util utilization hours time batch rank index timeout eval across available"
+    ):
+        return None
+    rest = s.own - _COUNT - vocabulary("per train training used data")
+    counted = bool(s.own & _COUNT) or "per" in s.own
+    if (
+        s.matches(r"gpus|tpus|devices|replicas|accelerators|chips|world")
+        or (counted and s.matches(r"gpu|tpu|device|replica|accelerator"))
+        or (counted and rest and rest <= vocabulary("nodes node processes process ranks hosts "
+                                                    "machines procs learners trainers"))
+        or rest in ({"nodes"}, {"proc", "node"}, {"tpu", "cores"})
+        or ({"data", "parallel"} <= s.own or s.own == {"dp", "size"})
+    ):  # fmt: skip
+        return Kind.DEVICES if s.value.several else None
+    if s.matches(r"gpu|device|cuda") and s.value.length > 1:
+        return Kind.DEVICES
+    parallel = r"ddp|dpddp|distributed|fsdp|deepspeed|horovod|multigpu"
+    switch = s.own - _SWITCH - {"training", "multiprocessing"}
+    if switch == {"multi", "gpu"} or (len(switch) == 1 and s.matches(parallel)):
+        return Kind.DEVICES if s.value.on or s.says("multi") else None
+    return Kind.DEVICES if s.own & {"strategy", "accelerator"} and s.says(parallel) else None
+
+
+def _copies(s: _Setting) -> Kind | None:
+    """augmult=16, oversample=True, mixup_alpha=0.2. A flip or a crop of each record is harmless."""
+    mixing = r"mixup|cutmix|mosaic|smote|adasyn|oversampl\w+"
+    if s.says(mixing) or (s.matches(mixing) and s.active and not s.own & {"mode", "switch"}):
+        return Kind.COPIES
+    augmenting = r"aug|augs|augment\w*|views|crops"
+    many = r"mult|multiplicity|multiplier|copies|repeat\w*|repetitions|reps|duplicat\w+|replicat\w+"
+    rest = {w for w in s.own - _COUNT - _SWITCH if not re.fullmatch(f"{augmenting}|{many}", w)}
+    about_data = vocabulary(
+        "per data dataset train training sample samples example examples record records image "
+        "images row rows minority class positive ra each offline"
+    )
+    if rest - about_data - {"upsample", "upsampling"}:
+        return None
+    if s.matches(many) or (s.matches(r"upsampl\w+") and rest & about_data):
+        # A lone 'multiplier' may multiply anything.
+        vague = s.own <= _COUNT | {"mult", "multiplier"} and not any(
+            re.fullmatch(augmenting, word) for word in s.around
+        )
+        return Kind.COPIES if s.value.several and not vague else None
+    return Kind.COPIES if s.matches(augmenting) and (s.value.number or 0) > 1 else None
+
+
+def _people(s: _Setting) -> Kind | None:
+    """max_examples_per_user=5, but not users_per_round=100."""
+    each = "per" in s.own and s.matches(_PEOPLE) and not s.own & {"round", "batch", "step"}
+    named = each or s.column == "records_per_person"
+    return Kind.RECORDS_PER_PERSON if named and (s.value.number or 0) > 1 else None
+
+
+def _sampling(s: _Setting) -> Kind | None:
+    """use_poisson=False, sampler=WeightedRandomSampler, with_replacement=True."""
+    if "poisson" in s.own and not s.own & {"loss", "noise", "rate", "prob"}:
+        return None if s.active else Kind.SAMPLING
+    uneven = r"weighted|balanced|imbalanced|importance|stratified|replacement"
+    if not s.matches(r"sampl(e|er|ing)|batching|batches|replacement") or "uniform" in s.said:
+        return None
+    if (s.matches(uneven) and s.active) or s.says(uneven):
+        return None if "without" in s.said else Kind.SAMPLING
+    return Kind.SAMPLING if s.says(r"shuffl\w+|fixed|sequential") else None
+
+
+def _weights(s: _Setting) -> Kind | None:
+    """weighted_average=True, client_weighting=num_examples, and FedAvg, which weights by size."""
+    if s.says(r"uniform\w*|equal\w*|unweighted"):
+        return None
+    if "fedavg" in s.said or {"fed", "avg"} <= s.said or "fedprox" in s.said:
+        return Kind.UNEQUAL_WEIGHTS
+    weighing = s.matches(r"weight|weights|weighted|weighting|weigh")
+    joined = r"clients?|aggregat\w+|agg|averag\w+|avg|fed|fedavg|federated|part(y|ies)|by|updates?"
+    about = any(re.fullmatch(joined, word) for word in s.around)
+    if s.own & {"decay", "loss", "f1", "init", "initial"}:
+        return None
+    if s.matches(r"uniform|equal|unweighted") and (weighing or about):
+        return Kind.UNEQUAL_WEIGHTS if s.value.off else None
+    if weighing and (about or s.own - _SWITCH <= {"weighted", "weighting"}):
+        return Kind.UNEQUAL_WEIGHTS if s.active and not s.value.all_alike else None
+    by_size = s.says(r"weighted|proportional|size|examples|samples")
+    return Kind.UNEQUAL_WEIGHTS if about and by_size else None
+
+
+def _microbatches(s: _Setting) -> Kind | None:
+    several = s.column == "microbatch_size" and s.value.several
+    return Kind.MICROBATCHES if several or (s.column == "num_microbatches" and s.active) else None
+
+
+def _resumed(s: _Setting) -> Kind | None:
+    """resume=old.pt, warm_start_from=a, init_checkpoint=a.pt."""
+    rest = s.own - vocabulary("from path checkpoint ckpt model weights run training file dir")
+    named = s.column == "parent" or rest in (
+        {"resume"}, {"resumed"}, {"restore"}, {"warm", "start"}, {"warmstart"}, {"continue"},
+        {"continued"}, {"finetune"}, {"fine", "tune"},
+    )  # fmt: skip
+    named = named or (rest in ({"init"}, {"initial"}, {"load"}) and bool(s.own & _SAVED_STATE))
+    # finetune=True names no earlier model, and 'allow' only says what a tracker may do.
+    idle = ("finetune" in rest or "tune" in rest) and len(s.own) == len(rest)
+    idle = idle or s.value.text.casefold() in ("allow", "never", "auto")
+    return Kind.RESUMED if named and s.active and not idle else None
+
+
+def _seed(s: _Setting) -> Kind | None:
+    return Kind.SEED if s.column == "seed" and s.value.text.isdecimal() else None
+
+
+def _second_value(s: _Setting) -> Kind | None:
+    return Kind.SECOND_VALUE if s.column in _COMPARED and s.value.number is not None else None
+
+
+_RULES: tuple[Callable[[_Setting], Kind | None], ...] = (
+    _second_value, _sampling, _dp_switch, _noise_or_clip_switch, _start, _clipping, _schedule,
+    _accumulation, _devices, _people, _copies, _weights, _microbatches, _resumed, _seed,
+)  # fmt: skip

@@ -1,0 +1,86 @@
+"""Settings that a script saved: in a checkpoint, or in a file of its own.
+
+They say what was planned, not what ran. So they supply only what can raise ε, and the clip norm,
+and never σ, q or T.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dpmerge_core.formats.rows import Row
+from dpmerge_core.reading.settings import doubts
+from dpmerge_core.reading.settings.doubts import Doubt
+from dpmerge_core.reading.settings.kinds import Kind, kind_of
+from dpmerge_core.reading.settings.names import read_name, vocabulary
+from dpmerge_core.reading.settings.stated import Setting, doubts_among, settings_in
+from dpmerge_core.reading.settings.values import Value
+from dpmerge_core.reading.tables.columns import parsed
+
+_COUNTS = ("microbatch_size", "records_per_person", "gradient_accumulation_steps")
+_SUPPLIED = (*_COUNTS, "poisson_sampling", "sampling", "seed", "num_microbatches")
+_TRAINING = vocabulary("dp privacy private opacus noise train training trainer optimizer optim")
+
+
+def saved_settings(source: Any) -> list[Setting]:
+    # A one-letter alias means too many things in a script.
+    return [one for one in settings_in(source) if len("".join(read_name(one.name).words)) > 1]
+
+
+def read_saved(origin: str, settings: Sequence[Setting]) -> Row:
+    """Of two values, it takes the costlier."""
+
+    def values(*columns: str) -> list[Any]:
+        found = (parsed(c, one.text) for one in settings for c in columns if one.column == c)
+        return [value for value in found if value is not None]
+
+    cells: dict[str, object] = {
+        column: max(found) for column in _COUNTS if (found := values(column))
+    }
+    if found := values("poisson_sampling"):
+        cells["poisson_sampling"] = all(found)
+    if "shuffle" in values("sampling"):
+        cells["sampling"] = "shuffle"
+    if seeds := [seed for seed in values("seed") if seed.lstrip("-").isdecimal() and seed != "-1"]:
+        cells["seed"] = seeds[0]
+    if norms := values("max_grad_norm"):
+        cells["max_grad_norm"] = norms[0]
+    # Without the batch's size, it is not known that each microbatch held one record.
+    batch = max(values("batch_size"), default=float("inf"))
+    if batch > min(values("num_microbatches"), default=float("inf")):
+        cells["microbatch_size"] = max([2, *values("microbatch_size")])
+    row = Row(origin, {column: str(value) for column, value in cells.items()})
+    unused = [
+        one for one in settings
+        if one.column not in _SUPPLIED or parsed(one.column, one.text) is None
+    ]  # fmt: skip
+    # Scripts resume with their accountant's state as a rule, so that is a warning of its own.
+    found = [one for one in doubts_in(unused, settings) if one.kind is not Kind.RESUMED]
+    return doubts.added(row, found)
+
+
+def resumed_from(settings: Sequence[Setting]) -> str | None:
+    named = (one for one in settings if kind_of(one.name, one.text) is Kind.RESUMED)
+    return next((one.text for one in named), None)
+
+
+def counter(settings: Sequence[Setting], *keys: str) -> float:
+    """The highest count under any of these names, such as 'globalstep'."""
+    named = (one.value for one in settings if "".join(read_name(one.name).words) in keys)
+    return max((min(n, 1e12) for n in named if type(n) in (int, float) and n > 0), default=0)
+
+
+def doubts_in(unused: Sequence[Setting], settings: Sequence[Setting]) -> list[Doubt]:
+    return doubts_among([one for one in unused if _is_about_the_run(one)], settings)
+
+
+def _is_about_the_run(setting: Setting) -> bool:
+    column, name = setting.column, read_name(setting.name)
+    # A checkpoint is often from before the planned end.
+    if column in ("steps", "epochs"):
+        return False
+    # Here noise=0.1 is as likely to be about the inputs, and sample_rate=16000 about sound.
+    if column == "noise_multiplier" and name.words == ("noise",):
+        return Value(setting.text).false
+    if column == "noise_multiplier" and name.words == ("sigma",):
+        return not name.groups or bool(_TRAINING.intersection(name.groups[-1]))
+    return column != "sample_rate" or parsed(column, setting.text) is not None
