@@ -10,6 +10,10 @@ WATCHED = "dpmerge_watched"
 WEIGHTS = "dpmerge_weights"
 STEPS = "dpmerge_steps"
 EPOCHS = "dpmerge_epochs"
+OPTIMIZER = "dpmerge_optimizer"  # the checksum of the optimizer's state at these weights
+PLAN = "dpmerge_plan"  # which plan was followed, and for how many steps
+# Header keys that are no column of the runs table.
+OWN_KEYS = ("format", "dpmerge_version", WATCHED, WEIGHTS, STEPS, EPOCHS, OPTIMIZER, PLAN)
 # Of the hidden file beside a watched run's checkpoints, which holds the optimizer's state.
 RESUME_VERSION = 1
 _PREFIX = "recorded-"

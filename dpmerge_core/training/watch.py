@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.portfolio import federated
 from dpmerge_core.training import checkpoints
+from dpmerge_core.training.plan import Plan
 
 if TYPE_CHECKING:
     from dpmerge_core.training.watching.run import WatchedRun
@@ -27,6 +28,7 @@ def watch(
     module: Any,
     optimizer: Any,
     data_loader: Any,
+    plan: Plan | None = None,
     ledger: bool = False,
     save_each_epoch: bool = True,
     post_processing: bool = False,
@@ -45,6 +47,8 @@ def watch(
         module: As make_private returned it.
         optimizer: As make_private returned it.
         data_loader: As make_private returned it.
+        plan: From `dpmerge.plan`. It sets each step's σ and learning rate, and checkpoints are
+            saved where it says, in place of each epoch. Loop over `run.batches()`.
         ledger: Whether to log the run against its dataset when it ends.
         save_each_epoch: False saves only at the end, and when `run.save()` is called.
         post_processing: Whether the loop changes the weights between steps, using nothing private
@@ -52,7 +56,7 @@ def watch(
         **metadata: Columns of the runs table, such as dataset, unit and parent.
 
     Returns:
-        The run, with `steps`, `epochs`, `checkpoint` and `save()`.
+        The run, with `steps`, `epochs`, `checkpoint`, `finished`, `batches()` and `save()`.
 
     Example:
         >>> with dpmerge.watch("runs/heart", engine=engine, module=model, optimizer=optimizer,
@@ -71,10 +75,14 @@ def watch(
         raise InputError(f"dpmerge.watch: it works out {given[0]} itself. Leave that out.")
     if federated.is_federated(checkpoints.parsed("dpmerge.watch", stated)):
         raise InputError("dpmerge.watch: it cannot see federated rounds. Use a runs table.")
+    if not isinstance(plan, Plan | None):
+        raise InputError(
+            "dpmerge.watch: plan must come from dpmerge.plan, or from dpmerge.Plan.load for a file."
+        )
     if ledger and "dataset" not in stated:
         raise InputError("dpmerge.watch: ledger=True needs dataset. Add it.")
     model = checkpoints.model_of(module)
     return WatchedRun(
         Path(path), engine, model, optimizer, data_loader, stated, ledger, post_processing,
-        save_each_epoch,
+        save_each_epoch, plan,
     )  # fmt: skip

@@ -11,12 +11,14 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from helpers import digits
 from opacus import PrivacyEngine
 from opacus.distributed import DifferentiallyPrivateDistributedDataParallel
 from opacus.schedulers import ExponentialGradClip, ExponentialNoise
 from opacus.utils.adaptive_clipping.adaptive_clipping_utils import PrivacyEngineAdaptiveClipping
 from opacus.utils.batch_memory_manager import BatchMemoryManager
 from opacus.utils.uniform_sampler import UniformWithReplacementSampler
+from safetensors import safe_open
 from scipy import signal, special, stats
 from torch import distributed, nn
 from torch.utils import data
@@ -27,6 +29,8 @@ RECORDS, BATCH, ROWS = 241, 61, 50
 CLIPPING = ("flat", "ghost", "per_layer", "adaptive", "adaptive_ghost")
 POISSON = ("poisson", "own_poisson", "poisson_twice")
 FIXED = ("shuffle", "in_order", "four_passes", "replacement", "listed_twice", "padded", "full")
+ADAPTING = {"target_unclipped_quantile": 0.5, "clipbound_learning_rate": 0.2,
+            "min_clipbound": 0.1, "max_clipbound": 10.0}  # fmt: skip
 
 
 class Planted(nn.Module):
@@ -97,14 +101,12 @@ class Loop:
             wrapped = DifferentiallyPrivateDistributedDataParallel(wrapped)
         kind = PrivacyEngineAdaptiveClipping if self.clipping == "adaptive_ghost" else PrivacyEngine
         self.engine, self.criterion = kind(), Linear(self.reduction)
-        adapting = {"target_unclipped_quantile": 0.5, "clipbound_learning_rate": 0.2,
-                    "min_clipbound": 0.1, "max_clipbound": 10.0}  # fmt: skip
         options = {
             "flat": {},
             "ghost": {"grad_sample_mode": "ghost"},
             "per_layer": {"clipping": "per_layer", "max_grad_norm": [0.9, 1.2]},
-            "adaptive": {"clipping": "adaptive", "unclipped_num_std": 8.0, **adapting},
-            "adaptive_ghost": {"grad_sample_mode": "ghost", **adapting},
+            "adaptive": {"clipping": "adaptive", "unclipped_num_std": 8.0, **ADAPTING},
+            "adaptive_ghost": {"grad_sample_mode": "ghost", **ADAPTING},
         }[self.clipping]
         self.module, self.optimizer, *criterion, self.loader = self.engine.make_private(
             module=wrapped,
@@ -171,10 +173,10 @@ class Loop:
             if self.accumulate_by == "backward":
                 return
             optimizer.signal_skip_step()
-        before = self.weights()
+        before, rate = self.weights(), optimizer.param_groups[0]["lr"]
         optimizer.step()
         if not torch.equal(before, self.weights()):
-            self.measure(before - self.weights())
+            self.measure((before - self.weights()) / rate)
         optimizer.zero_grad()
 
     def weights(self):
@@ -182,7 +184,6 @@ class Loop:
 
     def measure(self, moved):
         optimizer = self.optimizer
-        moved = moved / optimizer.param_groups[0]["lr"]
         if self.reduction == "mean":
             moved *= optimizer.expected_batch_size * optimizer.accumulated_iterations
             moved *= distributed.get_world_size() if self.ddp else 1
@@ -226,6 +227,52 @@ def _epsilon(steps, delta, grid=2e-3):
         found = -total[above] @ np.expm1(middle - losses[above])
         low, high = (middle, high) if found > delta else (low, middle)
     return low
+
+
+class Digits:
+    """An ordinary run: a linear model, σ 2, and four batches an epoch."""
+
+    def __init__(self, rows=400, batch_size=100, optimizer=torch.optim.SGD, loading=(), **options):
+        torch.manual_seed(42)
+        self.model, self.engine, self.sizes = nn.Linear(64, 10), PrivacyEngine(), []
+        dataset = data.TensorDataset(*(part[:rows] for part in digits()[:2]))
+        if options.get("clipping") == "adaptive":
+            options |= {**ADAPTING, "unclipped_num_std": 8.0}
+        self.module, self.optimizer, self.loader = self.engine.make_private(
+            module=self.model,
+            optimizer=optimizer(self.model.parameters(), 0.1),
+            data_loader=data.DataLoader(dataset, batch_size, **{"shuffle": True, **dict(loading)}),
+            noise_multiplier=2.0,
+            max_grad_norm=1.0,
+            **options,
+        )
+
+    objects = Loop.objects
+
+    def step(self, x, y):
+        self.sizes.append(len(x))
+        self.optimizer.zero_grad()
+        nn.functional.cross_entropy(self.module(x), y).backward()
+        self.optimizer.step()
+
+    def epochs(self, count):
+        for _ in range(count):
+            for batch in self.loader:
+                self.step(*batch)
+        return self
+
+    def watch(self, folder, **options):
+        return dpmerge.watch(folder, **self.objects, **options)
+
+    def watched(self, folder, epochs=1, **options):
+        with self.watch(folder, **options) as run:
+            self.epochs(epochs)
+        return run
+
+
+def header(path):
+    with safe_open(path, "pt") as file:
+        return file.metadata()
 
 
 def epsilon_of(path):

@@ -25,8 +25,7 @@ from dpmerge_core.reading.tables.columns import parse_history
 from dpmerge_core.steps import Phase
 
 _CHUNK = 2**17
-_NOT_METADATA = ("format", "dpmerge_version", recorder.WATCHED, recorder.WEIGHTS, recorder.STEPS,
-                 recorder.EPOCHS)  # fmt: skip
+_NOT_METADATA = recorder.OWN_KEYS
 
 
 def read_checkpoint(path: Path) -> Checkpoint:

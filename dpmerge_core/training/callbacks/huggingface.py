@@ -31,14 +31,15 @@ class HuggingFace(Watching, TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **found: Any) -> None:
         # Accelerate wraps both.
-        self._optimizer = getattr(found["optimizer"], "optimizer", found["optimizer"])
+        optimizer = getattr(found["optimizer"], "optimizer", found["optimizer"])
         loader = getattr(found["train_dataloader"], "base_dataloader", found["train_dataloader"])
-        self._begin(module=found["model"], optimizer=self._optimizer, data_loader=loader)
+        self._begin(module=found["model"], optimizer=optimizer, data_loader=loader)
         atexit.register(self.close)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **found: Any) -> None:
         # The Trainer clears only the model's gradients, and Opacus needs its own cleared.
         self._optimizer.zero_grad()
+        control.should_training_stop |= self._finished
 
     def on_save(self, args: Any, state: Any, control: Any, **found: Any) -> None:
         self._save()

@@ -28,12 +28,13 @@ class Lightning(Watching, Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if len(trainer.optimizers) != 1 and "optimizer" not in self._options:
             raise InputError("dpmerge.watch: there are several optimizers. Pass the private one.")
-        optimizer = self._options.get("optimizer") or trainer.optimizers[0]
+        optimizer = trainer.optimizers[0]
         self._begin(module=pl_module, optimizer=optimizer, data_loader=trainer.train_dataloader)
-        # Lightning has begun the first pass already, on torch's seeded generator. Begin it again,
-        # without the signals that BatchMemoryManager sent for the batches it read ahead.
-        optimizer._step_skip_queue.clear()
+        # Lightning has begun the first pass already, on torch's seeded generator. Begin it again.
         iter(trainer.fit_loop._data_fetcher)
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        trainer.should_stop |= self._finished
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
         self._save()

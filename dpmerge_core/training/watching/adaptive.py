@@ -24,6 +24,7 @@ class AdaptiveClipping:
         self._optimizer = optimizer
         self._in_optimizer = isinstance(optimizer, AdaClipDPOptimizer)
         self._ghost_loss: Any = None
+        self.planned = False  # A plan's σ replaces the first one.
         self._count = 0.0  # +1/2 for each row under the norm, and −1/2 for each over it
 
     @property
@@ -56,6 +57,8 @@ class AdaptiveClipping:
         """The norm and σ for this physical batch. The norm moves only between noisy steps."""
         if loss.optimizer is not self._optimizer:
             return original(loss, norms)
+        if self.planned:
+            loss.initial_noise_multiplier = self._optimizer.noise_multiplier
         self._ghost_loss, sigma = loss, loss.initial_noise_multiplier
         if not sigma < 2 * self._ghost_count_std:
             raise InputError(

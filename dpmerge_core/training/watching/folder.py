@@ -23,6 +23,8 @@ from dpmerge_core.training.watching.weights import Weights
 # Checkpoints of one run agree on these.
 _OF_THE_RUN = ("dataset", "dataset_size", "unit", "part", "sampling", "optimizer")
 _log = logging.getLogger("dpmerge")
+# That this process wrote to. A model may be trained on from one, under a new engine.
+_folders: set[Path] = set()
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,9 @@ class Start:
     name: str  # how its files' names begin
     run_id: str = field(default_factory=recorder.new_run_id)
     parent: str | None = None
-    epochs: int = 0
     earlier: Mapping[str, str] = field(default_factory=dict)
     checkpoint: Path | None = None  # that holds the weights it begins from
+    header: Mapping[str, str] = field(default_factory=dict)  # that checkpoint's
     # To be loaded, if the script has not loaded a checkpoint itself.
     weights: Mapping[str, torch.Tensor] | None = None
     optimizer_state: Mapping[int, Any] | None = None
@@ -69,7 +71,8 @@ class Folder:
     def start(self, weights: Weights, cells: Mapping[str, str], stepped_before: bool) -> Start:
         """Goes by the weights: a checkpoint that the script has loaded, or else the latest here."""
         own = _watched(self.path.glob("*.safetensors"))
-        beside = _watched(self.path.parent.glob("*/*.safetensors"))
+        near = {*self.path.parent.glob("*/"), *_folders} - {self.path}
+        beside = _watched(file for folder in near for file in folder.glob("*.safetensors"))
         known = {p: h for p, h in beside.items() if _may_share_data(h, cells)} | own
         signature, resume = weights.signature(), self._read_resume()
         found = next((p for p in known if known[p].get(recorder.WEIGHTS) == signature), None)
@@ -90,16 +93,15 @@ class Folder:
             loading["weights"] = _fitting(path, weights)
         if path == latest and resume["weights"] == header.get(recorder.WEIGHTS):
             loading["optimizer_state"] = resume["optimizer_state"]
-        epochs = int(header.get(recorder.EPOCHS, 0)) if path in own else 0
         # A copy of the folder could go on too, so only the original keeps the run's id.
         goes_on = "optimizer_state" in loading and resume["folder"] == str(self.path)
         if any(header.get(column) != cells.get(column) for column in _OF_THE_RUN):
             goes_on, loading["optimizer_state"] = False, None
         if not goes_on:
             name = self._free_name(own)
-            return Start(name, parent=path.stem, epochs=epochs, checkpoint=path, **loading)
+            return Start(name, parent=path.stem, checkpoint=path, header=header, **loading)
         name = path.stem.rpartition("-")[0]
-        return Start(name, header["run_id"], header.get("parent"), epochs, header, path, **loading)
+        return Start(name, header["run_id"], header.get("parent"), header, path, header, **loading)
 
     def _free_name(self, own: Iterable[Path]) -> str:
         taken = {path.stem.rpartition("-")[0] for path in own}
@@ -133,6 +135,7 @@ class Folder:
         with storage.replacing(self._resume_file) as scratch, scratch.open("wb") as file:
             torch.save(resume, file)
         checkpoints.write(path, model, cells)
+        _folders.add(self.path)
         return path
 
 

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,12 +16,15 @@ from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats import recorder
 from dpmerge_core.reading.tables.columns import parse_history
 from dpmerge_core.training import checkpoints, samplers
+from dpmerge_core.training.plan import Plan
 from dpmerge_core.training.watching import history, ranks
 from dpmerge_core.training.watching.batches import Batches, Used
 from dpmerge_core.training.watching.folder import Folder, Start
+from dpmerge_core.training.watching.following import Following
 from dpmerge_core.training.watching.gradients import Gradients, Noised
+from dpmerge_core.training.watching.patches import wrapped
 from dpmerge_core.training.watching.settings import Settings
-from dpmerge_core.training.watching.weights import Weights
+from dpmerge_core.training.watching.weights import Weights, state_signature
 
 _log = logging.getLogger("dpmerge")
 
@@ -33,7 +36,6 @@ class WatchedRun:
     Attributes:
         steps: The noisy steps so far, with those from before a resume.
         epochs: The finished epochs, likewise.
-        save_each_epoch: Set it to False to save only on `save()` and at the end.
         checkpoint: The file that was saved last, if any.
     """
 
@@ -45,10 +47,13 @@ class WatchedRun:
     _stated: Mapping[str, str]
     _ledger: bool
     _post_processing: bool
-    save_each_epoch: bool
+    _save_each_epoch: bool
+    _plan: Plan | None
     steps: int = 0
     epochs: int = 0
     checkpoint: Path | None = None
+    _following: Following | None = None
+    _open: bool = False
 
     def __enter__(self) -> Self:
         self._fault: InputError | None = None
@@ -60,10 +65,12 @@ class WatchedRun:
             except InputError as error:
                 raise _named(error) from None
             self._stack = stack.pop_all()
+        self._open = True
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self._stack:
+            self._stack.callback(setattr, self, "_open", False)
             if self._noised:
                 self._weights.stepped()  # It was interrupted, and the step is in the history.
             if self._fault and self._batches.in_doubt:
@@ -77,11 +84,54 @@ class WatchedRun:
             if path and self._ledger:
                 checkpoints.log(path, checkpoints.parsed(path.name, self._columns()))
 
+    @property
+    def finished(self) -> bool:
+        """Whether there is a plan, and all its steps are done."""
+        return bool(self._following and self._following.finished)
+
+    def batches(self) -> Iterator[Any]:
+        """The loader's batches, epoch after epoch, until the plan's steps are done.
+
+        Example:
+            >>> plan = dpmerge.plan(epsilon=(1, 2), sample_rate=1 / len(loader), steps=40,
+            ...                     learning_rate=0.5, checkpoints=3)
+            >>> with dpmerge.watch("runs/planned", engine=engine, module=model, plan=plan,
+            ...                    optimizer=optimizer, data_loader=loader) as run:
+            ...     for x, y in run.batches():
+            ...         optimizer.zero_grad()
+            ...         torch.nn.functional.cross_entropy(model(x), y).backward()
+            ...         _ = optimizer.step()
+            >>> dpmerge.load_portfolio("runs/planned").names[-1]
+            'planned-000040'
+        """
+        self._check_open("batches")
+        if self._plan is None:
+            raise _named(
+                InputError("run.batches() needs plan=. Without one, loop over the loader.")
+            )
+        while not self.finished:
+            before = self.steps
+            try:
+                for batch in self._loader:
+                    yield batch
+                    if self.finished:
+                        break
+            finally:
+                # BatchMemoryManager's signals, for batches that workers read ahead.
+                self._optimizer._step_skip_queue.clear()
+            if self.steps == before:
+                raise _named(InputError("a whole epoch took no step. Call optimizer.step()."))
+
+    def _check_open(self, call: str) -> None:
+        if not self._open:
+            raise _named(InputError(f"call run.{call}() inside `with dpmerge.watch(...) as run:`."))
+
     def _begin(self, stack: ExitStack) -> None:
         optimizer = self._optimizer
         self._gradients = Gradients(optimizer, self._on_clip, self._on_noise, self._on_fault)
         ranks.check(optimizer)
         self._batches = batches = Batches(self._loader)
+        self._following = Following(self._plan, optimizer, self._loader) if self._plan else None
         self._weights = Weights(self._model, optimizer, self._post_processing)
         self._folder = Folder(self._path)
         listed = ranks.gather(batches.records)
@@ -111,6 +161,11 @@ class WatchedRun:
         self._saved = {self._weights.signature(): start.checkpoint}
         stack.enter_context(batches.followed())
         stack.enter_context(self._gradients.measured())
+        if self._following:
+            self._gradients.adaptive.planned = True
+            self._following.steer()
+            stack.enter_context(self._following.sampling())
+            stack.enter_context(wrapped(optimizer, "add_noise", self._add_planned_noise))
         stack.enter_context(optimizer.original_optimizer.register_step_pre_hook(self._pre_update))
         stack.enter_context(optimizer.original_optimizer.register_step_post_hook(self._post_update))
 
@@ -128,14 +183,30 @@ class WatchedRun:
             return error
 
     def _load(self, start: Start) -> None:
-        self.steps, self.epochs = int(start.earlier.get(recorder.STEPS, 0)), start.epochs
+        state = state_signature(self._optimizer)
+        if start.checkpoint and state not in ("", start.header.get(recorder.OPTIMIZER)):
+            raise InputError(
+                f"the optimizer remembers other steps than those of {start.checkpoint.name}, and "
+                "they would reach the weights unpriced. Make a new optimizer, or load the state "
+                "that it had at those weights."
+            )
+        self.steps = int(start.earlier.get(recorder.STEPS, 0))
+        if start.checkpoint and start.checkpoint.parent == self._folder.path:
+            self.checkpoint, self.epochs = start.checkpoint, int(start.header[recorder.EPOCHS])
+            if self._following:
+                self._following.resume(start.header.get(recorder.PLAN, ""))
         if start.weights:
             with torch.no_grad():
                 for name, tensor in self._weights.tensors().items():
                     tensor.copy_(start.weights[name])
-        if start.optimizer_state and not self._optimizer.state:
-            state = self._optimizer.state_dict() | {"state": start.optimizer_state}
-            self._optimizer.load_state_dict(state)
+        if start.optimizer_state and not state:
+            saved = self._optimizer.state_dict() | {"state": start.optimizer_state}
+            self._optimizer.load_state_dict(saved)
+
+    def _add_planned_noise(self, original: Any) -> None:
+        assert self._following
+        self._following.steer()
+        original()
 
     def _on_clip(self, rows: list[int]) -> None:
         self._batches.clipped(rows)
@@ -175,9 +246,12 @@ class WatchedRun:
         draws = Counter[str]()
         for one in used:
             draws |= one.draws
+        rate, chances = max(one.rate for one in used), draws.total() * self._copies
+        if self._following:
+            self._following.check(sigma, rate, chances)
+            self._following.position += 1
         self._settings.observe(clip)
         if isinstance(self._history, history.PoissonHistory):
-            rate, chances = max(one.rate for one in used), draws.total() * self._copies
             self._history.add(sigma, rate, chances)
             self._note_poisson_step(rate, chances)
         else:
@@ -219,10 +293,13 @@ class WatchedRun:
     def _post_update(self, *_: object) -> None:
         self._weights.stepped()
         used, self._noised = self._noised, None
-        if used and used.ends_epoch:
-            self.epochs += 1
-            if self.save_each_epoch:
-                self.save()
+        ends_epoch = bool(used and used.ends_epoch)
+        self.epochs += ends_epoch
+        following = self._following
+        if following.at_checkpoint if following else ends_epoch and self._save_each_epoch:
+            self.save()
+        if following:
+            following.steer()
 
     def save(self) -> Path | None:
         """Saves a checkpoint of the weights as they are now, unless one holds them already.
@@ -230,6 +307,7 @@ class WatchedRun:
         Returns:
             That checkpoint. None before the first noisy step, and on ranks other than the first.
         """
+        self._check_open("save")
         try:
             self._weights.check_trained()
             self._weights.check_untrained()
@@ -246,7 +324,10 @@ class WatchedRun:
                 recorder.WEIGHTS: signature,
                 recorder.STEPS: str(self.steps),
                 recorder.EPOCHS: str(self.epochs),
+                recorder.OPTIMIZER: state_signature(self._optimizer),
             }
+            if self._following:
+                cells[recorder.PLAN] = self._following.progress
             name = f"{self._start.name}-{self.steps:06}"
             self.checkpoint = self._folder.save(name, self._model, self._optimizer, cells)
             # Weights that were edited since the last step replace that step's checkpoint.

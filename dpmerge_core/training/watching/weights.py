@@ -20,6 +20,24 @@ def checksum(tensors: Iterable[torch.Tensor | None]) -> tuple[int, ...]:
     return tuple(int(one.sum(dtype=one.dtype)) for one in bits)
 
 
+def state_signature(optimizer: Any) -> str:
+    """Of what the optimizer remembers of earlier steps, such as momentum. Empty if nothing."""
+    states = (optimizer.state.get(p, {}) for g in optimizer.param_groups for p in g["params"])
+    # Adagrad has a state before its first step.
+    used = (state for state in states if state.get("step", 1))
+    sums = checksum(
+        value
+        for state in used
+        for name, value in sorted(state.items())
+        if name != "step" and isinstance(value, torch.Tensor)
+    )
+    return _digest(sums) if sums else ""
+
+
+def _digest(sums: tuple[int, ...]) -> str:
+    return hashlib.sha256(repr(sums).encode()).hexdigest()[:32]
+
+
 class Weights:
     def __init__(self, model: nn.Module, optimizer: Any, post_processing: bool) -> None:
         self._model, self._optimizer, self._post_processing = model, optimizer, post_processing
@@ -44,8 +62,7 @@ class Weights:
 
     def signature(self) -> str:
         """Of all the tensors. Checkpoints hold it, so its definition cannot change."""
-        sums = checksum(tensor for _, tensor in sorted(self.tensors().items()))
-        return hashlib.sha256(repr(sums).encode()).hexdigest()[:32]
+        return _digest(checksum(tensor for _, tensor in sorted(self.tensors().items())))
 
     def begin(self) -> None:
         self._untrained = self._untrained_now()
