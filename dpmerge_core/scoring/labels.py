@@ -30,7 +30,7 @@ def _reordered(ours: Sequence[str], theirs: Sequence[str]) -> bool:
 
 
 def stated(model: Model) -> Sequence[str]:
-    """Its classes in output order: from the classes column, or else from its config.json."""
+    """Its classes in output order: from the classes column, or else as saved with it."""
     return _listed(model.training.classes) if model.training.classes else _saved(model)
 
 
@@ -43,7 +43,7 @@ def clash(first: Model, second: Model) -> str:
         return ""
     both_typed = first.training.classes and second.training.classes and ours != _saved(first)
     return (
-        f"their {'classes' if both_typed else 'classes (id2label in config.json)'} differ in name "
+        f"their {'classes' if both_typed else 'classes (id2label, as saved)'} differ in name "
         f"or order, {listing(ours)} against {listing(theirs)}, so an output would blend two "
         "classes. Train them with one label order."
     )
@@ -57,7 +57,7 @@ def classes_for(
     saved = _saved(model) if len(_saved(model)) == max(outputs, 2) else ()
     if _reordered(saved, stated(model)):
         raise Unscorable(
-            f"{model.name} cannot be scored: its classes column and id2label in its config.json "
+            f"{model.name} cannot be scored: its classes column and its saved id2label "
             "give different orders. Correct one.",
             ("classes",),
         )

@@ -164,3 +164,19 @@ def test_a_distributed_checkpoint_is_refused(tmp_path):
 def test_a_whole_model_may_be_one_of_five_folds(tmp_path):
     save_file(network(0).state_dict(), tmp_path / "fold-1-of-5.safetensors")
     assert portfolio(tmp_path, row("a", file="fold-1-of-5.safetensors")).names == ("a",)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["consolidated.00.pth", "consolidated.01.pth"],
+        ["mp_rank_01_model_states.pt"],
+        ["pytorch_model-1-of-2.bin"],
+    ],
+)
+def test_a_part_is_known_by_its_name(tmp_path, names):
+    for name in names:
+        torch.save(network(0).state_dict(), tmp_path / name)
+    with pytest.raises(InputError, match="shard"):
+        portfolio(tmp_path, row("a", file=names[0]))
+    assert upload(Workspace("one"), tmp_path).added == ["runs.csv"]

@@ -1,11 +1,12 @@
 """Two classifiers that say the same, with their outputs in different orders."""
 
 import json
+from argparse import Namespace
 
 import numpy as np
 import pytest
 import torch
-from helpers import account, arrays, row, write_table
+from helpers import account, arrays, portfolio, row, write_table
 from safetensors.torch import save_file
 from uploading import ROUTES
 
@@ -73,3 +74,34 @@ def test_a_classes_column_does_not_hide_the_clash(tmp_path):
 def test_a_gap_in_the_numbers_is_named(tmp_path):
     with pytest.raises(InputError, match=r"a/config\.json: id2label must number"):
         load_portfolio(write(tmp_path, config=lambda _: {"id2label": {0: "x", 2: "y"}}))
+
+
+@pytest.mark.parametrize(
+    "write_one",
+    [
+        lambda w, names, file: torch.save({"model": w, **by_id(names)}, file),
+        lambda w, names, file: torch.save({"model": w, "args": Namespace(**by_id(names))}, file),
+        lambda w, names, file: torch.save(
+            {"state_dict": w, "class_to_idx": {n: names.index(n) for n in NAMES}}, file
+        ),
+        lambda w, names, file: save_file(w, file, {"id2label": json.dumps(dict(enumerate(names)))}),
+    ],
+    ids=["top level", "arguments", "class_to_idx", "header"],
+)
+def test_an_order_inside_the_checkpoint_counts(tmp_path, write_one):
+    for name, order in {"a": [0, 1, 2], "b": [2, 0, 1]}.items():
+        write_one(
+            {"weight": torch.eye(3)[order]}, [NAMES[i] for i in order], tmp_path / f"{name}.pt"
+        )
+    models = portfolio(tmp_path, row("a", file="a.pt"), row("b", file="b.pt"))
+    data = arrays(tmp_path, X, np.array(NAMES)[Y])
+    assert account(models, "rs", validation=data).accuracy == pytest.approx(0.8)
+    with pytest.raises(InputError, match="id2label"):
+        account(models)
+
+
+def test_numbered_image_folders_leave_the_labels_as_indices(tmp_path):
+    order = {name: at for at, name in enumerate(sorted(map(str, range(11))))}
+    torch.save({"model": {"weight": torch.eye(11)}, "class_to_idx": order}, tmp_path / "a.pt")
+    data = arrays(tmp_path, torch.eye(11), np.arange(11))
+    assert account(portfolio(tmp_path, row("a", file="a.pt")), validation=data).accuracy == 1

@@ -15,7 +15,7 @@ from dpmerge_core.common.display import quoted
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats import recorder
 from dpmerge_core.formats.rows import Row
-from dpmerge_core.reading.checkpoints import arguments, shards
+from dpmerge_core.reading.checkpoints import arguments, label_order, shards
 from dpmerge_core.reading.checkpoints.checkpoint_info import Checkpoint, TensorFacts
 from dpmerge_core.reading.checkpoints.opening import open_checkpoint
 from dpmerge_core.reading.checkpoints.tensors import Tensors, aliases, find_weights, unwrapped
@@ -45,7 +45,7 @@ def _read(path: Path, stamp: object) -> Checkpoint:
     header = extras.get("__metadata__")
     pairs = [*header.items()] if isinstance(header, Mapping) else []
     tied = aliases(contents, weights)
-    pairs = [(k, v) for k, v in pairs if unwrapped(str(k)) not in tied]
+    pairs = [(k, v) for k, v in pairs if unwrapped(str(k)) not in (*tied, *label_order.FIELDS)]
     metadata, notices = runs_table.read_pairs(
         path.name, [(str(k), v) for k, v in pairs if k not in _NOT_METADATA]
     )
@@ -64,6 +64,7 @@ def _read(path: Path, stamp: object) -> Checkpoint:
         steps_done=saved.counter(settings, "globalstep"),
         notices=tuple(notices),
         watched=isinstance(header, Mapping) and recorder.WATCHED in header,
+        labels=label_order.labels_within(extras),
         class_sums=_class_sums(weights),
     )
 

@@ -22,7 +22,7 @@ class TensorFacts:
 class Checkpoint:
     fingerprint: str
     tensors: dict[str, TensorFacts]
-    # From the files beside it: peft's settings, and the classes' names in output order.
+    # peft's settings from the file beside it, and the classes' names in output order.
     adapter: dict[str, Any] = field(default_factory=dict, kw_only=True)
     labels: tuple[str, ...] = field(default=(), kw_only=True)
     history: tuple[Phase, ...] = ()

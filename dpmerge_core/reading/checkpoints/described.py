@@ -14,5 +14,5 @@ def read_described(file: Path) -> Checkpoint:
     return replace(
         checkpoint,
         adapter=adapter_settings.checked_config(file, shapes),
-        labels=label_order.labels_beside(file),
+        labels=label_order.labels_beside(file) or checkpoint.labels,
     )

@@ -21,6 +21,8 @@ _CONVERT = (
     "`python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt`."
 )
 _ZERO_TO_FP32 = "Join the parts with zero_to_fp32.py, which DeepSpeed saved with them."
+_OWN_SCRIPT = "Join the parts with your trainer's own script."
+_NUMBERED_RANK = re.compile(r"(consolidated\.|mp_rank_)(\d\d)([._].*)")
 _SHARDED_TYPE = re.compile(r"torch\.distributed\..*\b(DTensor|ShardedTensor)")
 _FLAT = re.compile(r"(^|\.)_?flat_param(_\d+)?$")
 _ZERO_PARTITIONS = {"fp32_flat_groups", "single_partition_of_fp32_groups"}
@@ -40,6 +42,11 @@ def check_name(path: Path) -> None:
     """Of a file or a folder."""
     if path.suffix == DISTCP:
         raise distributed_checkpoint(path)
+    # consolidated.00.pth alone is a whole model.
+    if (match := _NUMBERED_RANK.fullmatch(path.name)) and (
+        int(match[2]) or path.with_name(f"{match[1]}01{match[3]}").is_file()
+    ):
+        raise _part(path, "a tensor-parallel", "the ranks are numbered in its name", _OWN_SCRIPT)
     if path.is_dir() and (part := next(path.rglob(f"*{DISTCP}"), None)):
         raise distributed_checkpoint(part)
     if path.is_dir() and (part := next(path.rglob("*zero_pp_rank_*"), None)):
@@ -67,8 +74,7 @@ def check_contents(path: Path, contents: Any) -> None:
     if "ds_version" in contents and "zero_pp_rank_" in path.name:
         raise _part(path, "a DeepSpeed ZeRO", "stage 3 saves no weights here", _ZERO_TO_FP32)
     if isinstance(size := contents.get("mp_world_size"), int) and size > 1:
-        fix = "Join the parts with your trainer's own script."
-        raise _part(path, "a DeepSpeed tensor-parallel", f"mp_world_size is {size}", fix)
+        raise _part(path, "a DeepSpeed tensor-parallel", f"mp_world_size is {size}", _OWN_SCRIPT)
 
 
 def check_tensors(path: Path, tensors: Mapping[str, "Tensor"]) -> None:

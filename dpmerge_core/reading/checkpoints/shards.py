@@ -13,8 +13,8 @@ from dpmerge_core.reading.tables import runs_table
 
 # A variant goes in the middle: model.safetensors.index.fp16.json.
 _INDEX = re.compile(r"(.+)\.index(\.\w+)?\.json", re.IGNORECASE)
-# Five digits, as Hugging Face writes them: 'fold-1-of-5.pt' is a whole model.
-_NUMBERED = re.compile(r"-\d{5}-of-(\d{5,6})\b")
+# Five digits as Hugging Face writes them, or any under its names: 'fold-1-of-5.pt' is whole.
+_NUMBERED = re.compile(r"(?:-\d{5}|^(?:pytorch_)?model-\d+)-of-(\d{1,6})\b")
 
 
 def is_index(path: Path) -> bool:
