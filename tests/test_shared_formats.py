@@ -63,3 +63,8 @@ def test_one_ranks_part_is_refused_everywhere(cli):
     with pytest.raises(dpmerge.InputError, match="FSDP"):
         dpmerge.load_portfolio(folder)
     assert words in upload(Workspace("one"), folder).errors[0]
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_start_from_the_data_is_not_lost_on_the_way(route):
+    assert account(route(CASES / "eva_init"), "lc", [0, 1]).certified.epsilon == float("inf")
