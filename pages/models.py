@@ -5,7 +5,7 @@ import streamlit as st
 from dpmerge_core.demos import recipes
 from dpmerge_core.formats.workspace import Settings
 from dpmerge_core.workspace.store import OWN
-from dpmerge_ui.models import family_tree, missing_settings, model_table, uploads
+from dpmerge_ui.models import family_tree, missing_settings, model_table, open_questions, uploads
 from dpmerge_ui.shell import state, subgroups, words
 
 with st.container():
@@ -48,7 +48,7 @@ else:
 
 with results.container(gap="xsmall"):
     loaded = state.load(space)
-    words.fail(loaded.problems)
+    open_questions.problems(space, loaded)
     words.fail([str(loaded.validation_error)] if loaded.validation_error else [])
 with right:
     uploads.validation_details(space, loaded)

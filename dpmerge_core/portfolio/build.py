@@ -12,6 +12,7 @@ from dpmerge_core.portfolio import checks, evidence, lineage, noise, noise_check
 from dpmerge_core.portfolio.metadata import Training, parse_row
 from dpmerge_core.portfolio.model import Model, Portfolio
 from dpmerge_core.portfolio.own_steps import Resolution
+from dpmerge_core.portfolio.questions import Question, Unanswered, said_once
 from dpmerge_core.reading.model_files import ModelFiles
 from dpmerge_core.reading.settings import ignored
 from dpmerge_core.steps import RunOfModel
@@ -23,17 +24,22 @@ class Draft:
 
     portfolio: Portfolio
     problems: dict[str, str]
+    # Where the problem is a question, which a form can answer.
+    questions: dict[str, tuple[Question, ...]]
 
 
 def build(read: Sequence[ModelFiles], notices: Sequence[Notice] = ()) -> Draft:
     where = {one.name: one.where for one in read}
     checkpoints = {one.name: one.checkpoint for one in read if one.checkpoint}
     problems: dict[str, str] = {}
+    waiting: dict[str, Unanswered] = {}
 
     @contextmanager
     def attempt(name: str) -> Iterator[None]:
         try:
             yield
+        except Unanswered as error:
+            waiting[name] = error
         except InputError as error:
             problems.setdefault(name, str(error))
 
@@ -41,6 +47,7 @@ def build(read: Sequence[ModelFiles], notices: Sequence[Notice] = ()) -> Draft:
     for files in read:
         with attempt(files.name):
             resolved[files.name] = _resolve(files)
+    problems |= said_once(waiting)
     everyone = list(resolved.values())
     dataset, unit = (checks.common_value(everyone, column) for column in ("dataset", "unit"))
     notices = [*notices, *(notice for one in read for notice in one.notices)]
@@ -74,7 +81,8 @@ def build(read: Sequence[ModelFiles], notices: Sequence[Notice] = ()) -> Draft:
         tuple(ignored.said_once(notices)),
         tuple(problems),
     )
-    return Draft(portfolio.for_group(records).with_shared_noise(shared, warnings), problems)
+    portfolio = portfolio.for_group(records).with_shared_noise(shared, warnings)
+    return Draft(portfolio, problems, {name: error.questions for name, error in waiting.items()})
 
 
 def _resolve(files: ModelFiles) -> Resolution:

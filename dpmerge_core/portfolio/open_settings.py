@@ -241,11 +241,7 @@ def _question(kind: Kind, doubts: Sequence[Doubt], found: Found) -> Question:
     asking, names = _ASKING[kind], tuple(dict.fromkeys(one.name for one in doubts))
     names = names[:1] if kind is Kind.ADAPTIVE_CLIPPING else names
     said = f"{listing(names)} cannot be read" if kind is Kind.UNREAD else found.said(doubts)
-    text = (
-        f"{said}. {asking.risk} {asking.remedy} Once you know that {asking.vouched}, set "
-        f"accounted_for to '{'; '.join(names)}'. Answer in the runs table or a sidecar."
-    )
-    return Question(text, asking.columns, names, asking.vouched)
+    return Question(f"{said}. {asking.risk} {asking.remedy}", asking.columns, names, asking.vouched)
 
 
 def _is_settled(doubt: Doubt, found: Found, training: Training, run: Run, parts: Parts) -> bool:

@@ -72,6 +72,10 @@ def resolve(name: str, where: str, sources: Sequence[Source], watched: bool = Fa
     model.assumptions += [*found.assumptions(), *open_settings.notes(found, training)]
     if not training.stated("seed", "seed_digest") and (nearby := found.of(Kind.SEED)):
         model.training = replace(training, seed=nearby[0].value)
+        model.assumptions.append(
+            f"Its seed is the one in {found.origins[nearby[0]]}. If that seeded no noise and no "
+            f"batches of this run, set accounted_for to '{nearby[0].name}'."
+        )
     return model
 
 

@@ -1,10 +1,13 @@
 """A question that stops a model's figure until someone answers it."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dpmerge_core.common.display import listing
 from dpmerge_core.common.errors import InputError
+from dpmerge_core.formats.rows import Row
+from dpmerge_core.portfolio.metadata import parse_row
 
 
 @dataclass(frozen=True)
@@ -17,34 +20,39 @@ class Question:
     # What someone vouches for by naming them there.
     vouched: str = ""
 
+    @property
+    def message(self) -> str:
+        """With how to answer it where there is no form."""
+        if not self.settings:
+            return self.text
+        return (
+            f"{self.text} Once you know that {self.vouched}, set accounted_for to "
+            f"'{'; '.join(self.settings)}'. Answer in the runs table or a sidecar."
+        )
+
+    def answered(self, row: Row, cells: Mapping[str, str], vouching: bool) -> Row:
+        """Raises InputError if a column does not allow its answer."""
+        parse_row(Row("Your answer", cells), "as typed")
+        cells = {**row.cells, **cells}
+        if vouching:
+            names = [cells.get("accounted_for"), *self.settings]
+            cells["accounted_for"] = "; ".join(filter(None, names))
+        return Row(row.origin, cells)
+
 
 class Unanswered(InputError):
     def __init__(self, where: str, questions: Sequence[Question]) -> None:
-        super().__init__(message(where, questions))
-        self.where, self.questions = where, tuple(questions)
-
-
-def message(where: str, questions: Sequence[Question]) -> str:
-    return "\n".join(f"{where}: {question.text}" for question in questions)
+        super().__init__("\n".join(f"{where}: {question.message}" for question in questions))
+        self.questions = tuple(questions)
 
 
 def said_once(waiting: Mapping[str, Unanswered]) -> dict[str, str]:
     """By model name. Models with the same questions get one message between them."""
-    groups: dict[tuple[Question, ...], list[str]] = {}
+    groups = defaultdict(list)
     for name, error in waiting.items():
-        groups.setdefault(error.questions, []).append(name)
+        groups[error.questions].append(name)
     messages: dict[str, str] = {}
-    for questions, (first, *others) in groups.items():
-        text = message(waiting[first].where, questions)
-        text += f" The same is asked of {listing(others)}." * bool(others)
+    for first, *others in groups.values():
+        text = str(waiting[first]) + f" The same is asked of {listing(others)}." * bool(others)
         messages |= dict.fromkeys([first, *others], text)
     return messages
-
-
-def askers(waiting: Mapping[str, Unanswered]) -> dict[Question, list[str]]:
-    """Each question, and the models that wait for it."""
-    found: dict[Question, list[str]] = {}
-    for name, error in waiting.items():
-        for question in error.questions:
-            found.setdefault(question, []).append(name)
-    return found

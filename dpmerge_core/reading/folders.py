@@ -9,15 +9,16 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from dpmerge_core.common import limits
 from dpmerge_core.common.display import listing
 from dpmerge_core.common.errors import InputError, Notice
 from dpmerge_core.formats.rows import Row
 from dpmerge_core.reading import archive, directory
-from dpmerge_core.reading.checkpoints import companions, ranks, shards
+from dpmerge_core.reading.checkpoints import ranks, shards
 from dpmerge_core.reading.directory import folded
+from dpmerge_core.reading.settings.files import with_nearby
 from dpmerge_core.reading.tables import runs_table
 from dpmerge_core.reading.validation import examples
 from dpmerge_core.reading.validation.arrays import NAMES
@@ -53,17 +54,32 @@ def discover(path: Path) -> tuple[Path, list[Row], list[Notice]]:
         folder = Path(tempfile.mkdtemp(prefix="dpmerge-"))
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
         archive.unpack(path, folder)
-        return _in_folder(folder, path.name)
+        return _in_folder(folder, path.name, zipped=True)
     if path.is_dir():
         return _in_folder(path, str(path))
     ranks.check_name(path)
-    if is_checkpoint(path):
-        return path.parent, [Row(path.name, {"file": path.name})], []
-    return path.parent, *runs_table.read_runs_table(path)
+    alone = [Row(path.name, {"file": path.name})]
+    rows, notices = (alone, []) if is_checkpoint(path) else runs_table.read_runs_table(path)
+    return path.parent, _with_settings(rows, path.parent, path.parent), notices
 
 
 @directory.one_scan()
-def _in_folder(folder: Path, label: str) -> tuple[Path, list[Row], list[Notice]]:
+def _with_settings(rows: Sequence[Row], base: Path, root: Path, bounded: bool = False) -> list[Row]:
+    """`bounded`: the rows came in a zip, and can name nothing outside it."""
+
+    def place(row: Row) -> Path:
+        cell = row.cells.get("file")
+        inside = cell and (not bounded or archive.safe_path(cell))
+        file = locate(base, cell, root) if cell and inside else None
+        return file or base / (PurePath(row.cells.get("name", "")).name or "model")
+
+    return with_nearby(rows, list(map(place, rows)), root)
+
+
+@directory.one_scan()
+def _in_folder(
+    folder: Path, label: str, zipped: bool = False
+) -> tuple[Path, list[Row], list[Notice]]:
     contents = survey(folder)
     table = choose_table(contents.tables, label)
     if table is None and not contents.checkpoints:
@@ -74,11 +90,9 @@ def _in_folder(folder: Path, label: str) -> tuple[Path, list[Row], list[Notice]]
         )
     base = table.parent if table else folder
     files = [Path(os.path.relpath(file, base)).as_posix() for file in contents.checkpoints]
-    unused = companions.unused_settings(contents.others)
     if table is None:
-        return base, [Row(file, {"file": file}) for file in files], unused
+        return base, _with_settings([Row(file, {"file": file}) for file in files], base, folder), []
     rows, notices = runs_table.read_runs_table(table)
-    notices += unused
     rows = attach_by_name(rows, files)
     listed = {locate(base, row.cells["file"], folder) for row in rows if "file" in row.cells}
     if unlisted := [file for file in files if base / file not in listed]:
@@ -87,7 +101,7 @@ def _in_folder(folder: Path, label: str) -> tuple[Path, list[Row], list[Notice]]
             "not even all-in. Add a row for each that was trained on this data."
         )
         notices.append(Notice("unlisted_files", message))
-    return base, rows, notices
+    return base, _with_settings(rows, base, folder, zipped), notices
 
 
 def survey(folder: Path) -> Contents:

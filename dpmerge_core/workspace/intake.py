@@ -16,6 +16,7 @@ from dpmerge_core.formats.rows import Row
 from dpmerge_core.reading import archive, certificates, directory, folders
 from dpmerge_core.reading.checkpoints import adapter_settings, companions, ranks, shards
 from dpmerge_core.reading.directory import folded
+from dpmerge_core.reading.settings import files as settings_files
 from dpmerge_core.reading.tables import runs_table
 from dpmerge_core.reading.validation.examples import TABLES, load_validation
 from dpmerge_core.workspace import belongings, copying, packing
@@ -93,6 +94,7 @@ class _Intake:
         self.contents = folders.survey(stage)
         self.report = Report()
         self.certificates: list[Path] = []
+        self.settings: list[Path] = []
         self.stored: dict[str, str] = {}  # a staged path, folded, to the name it is stored under
         self.spellings = folders.spellings(self.contents.checkpoints, stage)
 
@@ -101,7 +103,6 @@ class _Intake:
         table = folders.choose_table(contents.tables, "The upload")
         incoming, notices = runs_table.read_runs_table(table) if table else ([], state.notices)
         sidecars = self._sort_others()
-        notices = list(dict.fromkeys([*notices, *companions.unused_settings(contents.others)]))
         if len(contents.checkpoints) > limits.MODELS:
             raise InputError(
                 f"The upload has over {limits.MODELS} checkpoints, which is the limit."
@@ -127,6 +128,7 @@ class _Intake:
             self.report.added.append(table.name)
         old, incoming = (self._by_ending(rows) for rows in (state.rows, incoming))
         rows = merged(old, incoming, self.workspace.checkpoints(), list(self.stored.values()))
+        rows = self._with_settings(rows, incoming)
         if len(rows) > limits.MODELS:
             raise InputError(
                 f"That would make {len(rows)} models, and {limits.MODELS} is the limit."
@@ -158,6 +160,8 @@ class _Intake:
                 self.certificates.append(path)
             elif path in configs:
                 runs_table.read_json(path)
+            elif settings_files.is_settings_file(path, paired):
+                self.settings.append(path)
             elif path in shared and not paired:
                 continue
             elif suffix == ranks.DISTCP:
@@ -181,6 +185,30 @@ class _Intake:
         if unused:
             self.report.notes.append(f"Not used: {listing(path.name for path in unused)}.")
         return sidecars
+
+    def _with_settings(self, rows: list[Row], incoming: Sequence[Row]) -> list[Row]:
+        """Settings files are for the checkpoints that came with them. Without any, for all rows."""
+        staged = {
+            folded(stored): path
+            for path in self.contents.checkpoints
+            if (stored := self.stored.get(folded(path.relative_to(self.stage).as_posix())))
+        }
+        names = {row.cells.get("name") for row in incoming}
+
+        def place(row: Row) -> Path | None:
+            file, name = row.cells.get("file", ""), row.cells.get("name")
+            if folded(file) in staged or (self.contents.checkpoints and name not in names):
+                return staged.get(folded(file))
+            return self.stage / (PurePosixPath(file or name or "").name or "model")
+
+        if rows:
+            self.report.added += [path.name for path in self.settings]
+        elif self.settings:
+            self.report.errors.append(
+                f"{listing(path.name for path in self.settings)}: there is no model yet that these "
+                "settings could be for. Upload them together with their checkpoints."
+            )
+        return settings_files.with_nearby(rows, list(map(place, rows)), self.stage)
 
     def _take_as_validation(self, path: Path) -> None:
         try:

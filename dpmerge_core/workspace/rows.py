@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 from dpmerge_core.formats.rows import Row
 from dpmerge_core.reading import folders
 from dpmerge_core.reading.directory import folded
+from dpmerge_core.reading.settings import doubts
 
 
 def _linked(rows: Sequence[Row], files: Sequence[str], stored: Sequence[str]) -> list[Row]:
@@ -48,6 +49,12 @@ def merged(
         row.cells.get("file") for row in old if len(row.cells) > 1 and not keys(row) & names
     }
     incoming = _linked(incoming, [f for f in files if "/" not in f or f not in described], files)
+    # A new table does not answer what a settings file asked.
+    asked = {key: doubts.from_files(row) for row in old for key in keys(row)}
+    incoming = [
+        doubts.added(row, (one for key in sorted(keys(row)) for one in asked.get(key, ())))
+        for row in incoming
+    ]
     replaced = {key for row in incoming for key in keys(row)}
     rows = _linked([*(row for row in old if not keys(row) & replaced), *incoming], fresh, files)
     listed = {key for row in rows for key in keys(row)}

@@ -60,8 +60,8 @@ def editor(space: Workspace) -> None:
             space.undo()
             reset_editor()
             st.rerun()
-    # A seed is a secret, so it shows only on request.
-    filled = {name for row in space.state.rows for name in row.cells} - {"seed"}
+    # A seed is a secret, so the columns that can hold one show only on request.
+    filled = {name for row in space.state.rows for name in row.cells} - {"seed", "other_settings"}
     shown = [
         *_USUAL,
         *(name for name in COLUMNS if name not in _USUAL and (everything or name in filled)),

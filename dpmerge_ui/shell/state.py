@@ -20,6 +20,7 @@ from dpmerge_core.frontier import combination, selection
 from dpmerge_core.merging.evaluation import evaluate
 from dpmerge_core.merging.merge import Merge
 from dpmerge_core.portfolio.model import Portfolio
+from dpmerge_core.portfolio.questions import Question
 from dpmerge_core.reading import folders
 from dpmerge_core.reading.factories import factory_from
 from dpmerge_core.reading.validation.examples import Validation, load_validation
@@ -44,6 +45,8 @@ class Loaded:
     validation_error: InputError | None = None
     # The data as it was read, even where it fits no model.
     data: Validation | None = None
+    # Each model that waits for an answer: its name, its entry in `problems`, and the questions.
+    waiting: tuple[tuple[str, str, tuple[Question, ...]], ...] = ()
 
     @property
     def scorer(self) -> Scorer:
@@ -114,7 +117,8 @@ def _own(name: str, version: str) -> Loaded:
         return Loaded(Portfolio(()), (str(error),))
     factories = tuple(map(factory_from, json.loads(os.environ.get("DPMERGE_MODELS", "[]"))))
     portfolio = replace(draft.portfolio, factories=factories)
-    return Loaded(portfolio, tuple(dict.fromkeys(draft.problems.values())))
+    waiting = tuple((name, draft.problems[name], asked) for name, asked in draft.questions.items())
+    return Loaded(portfolio, tuple(dict.fromkeys(draft.problems.values())), waiting=waiting)
 
 
 @lru_cache(maxsize=4)

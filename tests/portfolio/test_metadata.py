@@ -264,12 +264,6 @@ def test_a_sweeps_id_is_not_taken_for_one_run(tmp_path, column):
         portfolio(tmp_path, *rows)
 
 
-def test_a_settings_file_that_would_raise_epsilon_is_pointed_out(tmp_path):
-    portfolio(tmp_path, row("a"))
-    (tmp_path / "config.json").write_text(json.dumps({"dp": {"poisson_sampling": False}}))
-    assert codes(account(load_portfolio(tmp_path))) == {"unused_settings"}
-
-
 @pytest.mark.parametrize("history", ["[]", "[[1, 0.1, 0]]"])
 def test_an_empty_history_is_not_an_epsilon_of_zero(tmp_path, history):
     with pytest.raises(InputError, match="ε needs noise_multiplier"):

@@ -1,27 +1,33 @@
-"""A script's own settings files: config.yaml, args.json, training_args.bin and their like."""
+"""A script's own settings files: config.yaml, args.json, training_args.bin and their like.
+
+Such a file may be about any of the models near it, or none. So it fills no column: all that could
+raise ε goes into those models' rows as doubts.
+"""
 
 import tomllib
-from functools import lru_cache
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from dpmerge_core.common import limits, storage
+from dpmerge_core.common import limits
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.rows import Row
 from dpmerge_core.reading import text
+from dpmerge_core.reading.settings import doubts, saved
 from dpmerge_core.reading.settings.doubts import Doubt
 from dpmerge_core.reading.settings.flattening import Pairs
 from dpmerge_core.reading.settings.kinds import Kind
 from dpmerge_core.reading.settings.names import vocabulary, words_of
-from dpmerge_core.reading.settings.saved import read_saved, saved_settings
-from dpmerge_core.reading.settings.stated import Setting, doubts_among
-from dpmerge_core.reading.settings.values import UNREADABLE
+from dpmerge_core.reading.settings.stated import Setting
+from dpmerge_core.reading.settings.values import UNREADABLE, Value
 from dpmerge_core.reading.tables import runs_table
 
-SUFFIXES = (".json", ".yaml", ".yml", ".toml")
-WORDS = vocabulary(
+_NO_SIDECARS = (".yaml", ".yml", ".toml")
+_WORDS = vocabulary(
     "config configuration cfg conf args arguments hparams hyperparameters hyperparams params "
     "parameters settings options opts flags overrides"
 )
@@ -29,28 +35,68 @@ WORDS = vocabulary(
 _NOT_TRAINING = vocabulary("tokenizer generation preprocessor processor adapter sweep")
 
 
-def is_settings_file(path: Path) -> bool:
-    words = set(words_of(path.stem))
-    named = path.suffix.lower() in SUFFIXES and words & WORDS and not words & _NOT_TRAINING
-    return bool(named or path.name.lower() == "training_args.bin") and path.is_file()
+def is_settings_file(path: Path, named_after_a_model: bool = False) -> bool:
+    """By its name. A model's own JSON is its sidecar instead."""
+    suffix, words = path.suffix.lower(), set(words_of(path.stem))
+    if named_after_a_model:
+        return suffix in _NO_SIDECARS
+    if path.name.startswith(".") or words & _NOT_TRAINING:
+        return False
+    named = suffix in (".json", *_NO_SIDECARS) and bool(words & _WORDS)
+    return named or path.name.lower() == "training_args.bin"
 
 
-def read_settings_file(path: Path) -> Row:
-    return read_saved(path.name, _settings(path, storage.stamp(path)))
+def with_nearby(rows: Sequence[Row], places: Sequence[Path | None], root: Path) -> list[Row]:
+    """Adds the doubts from the files in each row's folder, and in those above it up to `root`.
+
+    `places` has each row's checkpoint, or where that would be. A row with None stays as it is.
+    """
+    stems = {name.casefold() for place in places if place for name in (place.stem, place.name)}
+    owners = set(map(_owner, filter(None, places))) - {()}
+
+    @cache
+    def by_owner(folder: Path) -> dict[tuple[str, ...], list[Path]]:
+        """baseline_config.json is for baseline.pt alone. What is for all comes under ()."""
+        found = defaultdict(list)
+        for path in sorted([*folder.glob("*"), *folder.glob(".hydra/config.yaml")]):
+            if is_settings_file(path, path.stem.casefold() in stems) and path.is_file():
+                found[_owner(path) if _owner(path) in owners else ()].append(path)
+        return found
+
+    def near(place: Path) -> list[Path]:
+        above = (folder for folder in place.parents if folder.is_relative_to(root))
+        folders = dict.fromkeys([place.parent, *above, root])
+        keys = dict.fromkeys([_owner(place), ()])
+        return [path for folder in folders for key in keys for path in by_owner(folder)[key]]
+
+    nearby = [near(place) if place else [] for place in places]
+    readers = Counter(path for paths in nearby for path in paths)
+    found = {path: _doubts_in(path, shared=count > 1) for path, count in readers.items()}
+    return [
+        doubts.added(row, [doubt for path in paths for doubt in found[path]])
+        for row, paths in zip(rows, nearby, strict=True)
+    ]
 
 
-def doubts_in(path: Path) -> list[Doubt]:
-    """For a file that may or may not be about a model: all that could raise ε, as doubts."""
-    settings = _settings(path, storage.stamp(path))
-    found = (one for one in doubts_among(settings, settings) if one.kind is not Kind.SECOND_VALUE)
-    return [Doubt(one.name, one.value, path.name) for one in found]
+def _owner(path: Path) -> tuple[str, ...]:
+    return tuple(word for word in words_of(path.stem) if word not in _WORDS)
 
 
-@lru_cache(maxsize=4 * limits.MODELS)
-def _settings(path: Path, stamp: object) -> list[Setting]:
+def _doubts_in(path: Path, shared: bool) -> list[Doubt]:
+    """A file for several models holds the defaults of σ, q and T, which each run overrode."""
+
+    def is_default(one: Doubt) -> bool:
+        return shared and one.kind is Kind.SECOND_VALUE and Value(one.value).positive
+
+    settings = _settings(path)
+    found = saved.doubts_in(settings, settings)
+    return [Doubt(one.name, one.value, path.name) for one in found if not is_default(one)]
+
+
+def _settings(path: Path) -> list[Setting]:
     try:
-        settings = saved_settings(_contents(path))
-    except (InputError, ValueError, RecursionError, yaml.YAMLError):
+        settings = saved.saved_settings(_contents(path))
+    except (InputError, OSError, ValueError, RecursionError, yaml.YAMLError):
         return [Setting(path.name, UNREADABLE, UNREADABLE, None)]
     if any(one.name == "transformers_version" for one in settings):
         return [one for one in settings if _may_be_about_training(one)]
@@ -59,9 +105,8 @@ def _settings(path: Path, stamp: object) -> list[Setting]:
 
 def _may_be_about_training(setting: Setting) -> bool:
     """A Hugging Face config.json describes a network, whose parts have nodes, views and noise."""
-    name = words_of(setting.name)
     marks = vocabulary("dp privacy private opacus accumulation world gpus poisson")
-    return bool(marks & set(name))
+    return bool(marks & set(words_of(setting.name)))
 
 
 def _contents(path: Path) -> Any:
