@@ -76,6 +76,8 @@ class Certificate(Stored):
     released_outcome: Annotated[int, Field(ge=0)]
     outcomes: Annotated[tuple[StoredOutcome, ...], Field(min_length=1, max_length=limits.MODELS)]
     one_shot_shares: tuple[Annotated[float, Field(gt=0, le=1)], ...]
+    # Of any run that it lists. Earlier certificates do not say.
+    guessable_seed: bool = False
     unit: str
     protects: str
     sha256: dict[str, str]

@@ -52,6 +52,8 @@ def build(read: Sequence[ModelFiles], notices: Sequence[Notice] = ()) -> Draft:
     dataset, unit = (checks.common_value(everyone, column) for column in ("dataset", "unit"))
     notices = [*notices, *(notice for one in read for notice in one.notices)]
     notices += _join_duplicates(resolved, read, problems)
+    for one in everyone:
+        checks.check_export(one)
     checks.check_frozen(everyone, checkpoints)
 
     family = lineage.Family(resolved, checkpoints, where)

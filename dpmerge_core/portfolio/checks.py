@@ -1,6 +1,7 @@
 """Warnings about single models. Each says what it does to the figure."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -56,7 +57,7 @@ def check_model(model: Resolution, checkpoint: Checkpoint | None) -> None:
         model.assumptions.append("The noise was secret, and independent of every other run's.")
     elif training.seed is not None and seeds.guessable(training.seed):
         model.warn(
-            "guessable_seed",
+            seeds.GUESSABLE,
             "the seed can be guessed. ε holds only against someone who does not "
             f"guess it. {seeds.RESEED}",
         )
@@ -129,31 +130,44 @@ def _check_saved_state(model: Resolution, checkpoint: Checkpoint) -> None:
         model.assumptions.append("Its frozen base never saw the private data.")
 
 
+def check_export(model: Resolution) -> None:
+    """What the export that it is, or began from, passes on."""
+    if model.export and model.export.guessable_seed:
+        model.warn(
+            seeds.GUESSABLE,
+            "its certificate, or its parent's, says that a seed can be guessed. ε holds only "
+            "against someone who does not guess it.",
+        )
+
+
 def check_frozen(models: list[Resolution], checkpoints: Mapping[str, Checkpoint]) -> None:
     """Statistics that differ between relatives were not frozen, whatever the table says."""
-
-    def statistics(one: Resolution) -> dict[str, str]:
-        checkpoint = checkpoints[one.name]
-        return {key: checkpoint.tensors[key].digest for key in checkpoint.running_statistics}
-
-    def related(a: Resolution, b: Resolution) -> bool:
-        ours, theirs = (one.training.stated("run_id", "parent").items() for one in (a, b))
-        return a.training.parent == b.name or bool(ours & theirs)
-
+    statistics = {
+        name: frozenset((key, found.tensors[key].digest) for key in found.running_statistics)
+        for name, found in checkpoints.items()
+    }
+    layers = {name: frozenset(key for key, _ in found) for name, found in statistics.items()}
     loaded = [one for one in models if one.name in checkpoints]
+    # By the layers and what the models have in common: one model for each set of values.
+    holders: dict[object, dict[object, str]] = defaultdict(dict)
+    for one in loaded:
+        for tie in (None, ("name", one.name), *one.training.stated("run_id", "parent").items()):
+            holders[layers[one.name], tie].setdefault(statistics[one.name], one.name)
+
+    def unlike(name: str, *ties: object) -> str | None:
+        others = (pair for tie in ties for pair in holders[layers[name], tie].items())
+        return next((other for values, other in others if values != statistics[name]), None)
+
     for one in [one for one in loaded if one.run and one.training.frozen_batchnorm]:
-        ours = statistics(one)
-        unlike = [
-            o for o in loaded if statistics(o).keys() == ours.keys() and statistics(o) != ours
-        ]
-        if kin := [other.name for other in unlike if related(one, other)]:
+        ties = one.training.stated("run_id", "parent").items()
+        if kin := unlike(one.name, ("name", one.training.parent), *ties):
             one.training = replace(one.training, frozen_batchnorm=False)
             one.warn(
                 "batchnorm",
-                f"its BatchNorm statistics differ from those of {kin[0]}, so they were not frozen, "
+                f"its BatchNorm statistics differ from those of {kin}, so they were not frozen, "
                 "and ε is unbounded. Keep BatchNorm in eval mode, or retrain with GroupNorm.",
             )
-        elif unlike:
+        elif unlike(one.name, None):
             one.warn(
                 "batchnorm",
                 "its BatchNorm statistics are declared frozen, but differ from another model's. "

@@ -127,6 +127,12 @@ _ASKING = {
         ("noise_multiplier", "sample_rate", "steps"),
         "the stated figures are what ran",
     ),
+    Kind.OTHER_MECHANISM: _Asking(
+        "dpmerge prices only Gaussian noise, for adding or removing one record.",
+        "For another kind of noise, clear σ and give the claimed epsilon and delta.",
+        (),
+        "the noise was Gaussian, with the stated σ times the clip norm",
+    ),
     Kind.UNREAD: _Asking(
         "Its settings could raise ε.",
         "Copy those that do into the runs table, such as accumulation, devices and the seed.",
@@ -271,6 +277,8 @@ def _is_settled(doubt: Doubt, found: Found, training: Training, run: Run, parts:
             return central
         case Kind.RESUMED:
             return training.parent is not None
+        case Kind.OTHER_MECHANISM:
+            return not run.phases
         case Kind.SECOND_VALUE:
             return not _is_costlier(doubt, found, training, run)
     return False

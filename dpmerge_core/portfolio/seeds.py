@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from dpmerge_core.portfolio.metadata import Training
 
+GUESSABLE = "guessable_seed"
 RESEED = (
     "To retrain, seed only the initial weights, then call torch.seed() before each run, "
     "which reseeds from the operating system."

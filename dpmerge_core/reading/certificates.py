@@ -21,6 +21,7 @@ class Export:
     steps: Steps
     unit: str
     hashes: frozenset[str]
+    guessable_seed: bool = False
 
 
 def read_certificate(path: Path) -> Certificate:
@@ -38,7 +39,9 @@ def read_certificate(path: Path) -> Certificate:
 
 def read_export(path: Path) -> Export:
     found = read_certificate(path)
-    return Export(found.revealed(), found.unit, frozenset(found.sha256.values()))
+    return Export(
+        found.revealed(), found.unit, frozenset(found.sha256.values()), found.guessable_seed
+    )
 
 
 def is_certificate(path: Path) -> bool:

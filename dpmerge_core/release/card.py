@@ -71,6 +71,11 @@ def model_card(certificate: Certificate) -> str:
         assumptions += (
             "- Some runs are known only by a claimed guarantee, which is taken on trust.\n"
         )
+    if certificate.guessable_seed:
+        assumptions += (
+            "- A training run had a seed that can be guessed. ε holds only against someone who "
+            "does not guess it.\n"
+        )
     if parts := {part for run in runs for part in run.parts or ()}:
         assumptions += (
             f"- The data is in {len(parts)} disjoint parts. Each privacy unit lies in exactly one, "

@@ -17,6 +17,7 @@ from dpmerge_core.formats.stored import Stored
 from dpmerge_core.ledger.store import Ledger
 from dpmerge_core.merging.evaluation import Evaluation
 from dpmerge_core.merging.outcomes import Outcome
+from dpmerge_core.portfolio import seeds
 from dpmerge_core.reading.checkpoints import shards
 from dpmerge_core.release import card, draws, entering, folder, weights
 from dpmerge_core.release.decision import Decision, Request, decide
@@ -139,11 +140,20 @@ def _certificate(
         released_outcome=guarantee.released,
         outcomes=certificate.outcomes_of(guarantee, keys),
         one_shot_shares=guarantee.one_shot_shares,
+        guessable_seed=_had_guessable_seed(decision),
         unit=portfolio.unit or "record",
         protects=portfolio.protected,
         sha256=files,
         software={name: version(name) for name in ("dpmerge", "dp-accounting")},
     )
+
+
+def _had_guessable_seed(decision: Decision) -> bool:
+    """One checkpoint's seed is that of its whole run."""
+    portfolio = decision.proposed.portfolio
+    models = portfolio.with_ancestors(m for outcome in decision.possible for m in outcome.models)
+    notices = (n for m in (*models, *portfolio.of_their_runs(models)) for n in m.notices)
+    return any(notice.code == seeds.GUESSABLE for notice in notices)
 
 
 def _write_json(path: Path, document: Stored) -> None:

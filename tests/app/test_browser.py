@@ -161,7 +161,7 @@ def test_typed_metadata_and_users_text(url, trio):
     with visitor(url) as page:
         go(page, "Models")
         upload(page, {"name": "runs.csv", "mimeType": "text/csv", "buffer": table})
-        expect(page.get_by_text(f"({name}): ε needs steps")).to_be_visible()
+        expect(page.get_by_text(f"{name}: ε needs steps")).to_be_visible()
         settle(page)
         page.get_by_test_id("stDataFrame").click(position={"x": 70, "y": 50})
         for _ in range(4):

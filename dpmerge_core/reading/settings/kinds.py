@@ -13,6 +13,7 @@ from functools import lru_cache
 
 from dpmerge_core.reading.settings.names import ELSEWHERE, read_name, vocabulary, words_of
 from dpmerge_core.reading.settings.values import UNREADABLE, Value
+from dpmerge_core.reading.tables.columns import parsed
 
 
 class Kind(Enum):
@@ -33,6 +34,7 @@ class Kind(Enum):
     GHOST_CLIPPING = auto()
     UNEQUAL_WEIGHTS = auto()
     RESUMED = auto()
+    OTHER_MECHANISM = auto()
     SEED = auto()
     SECOND_VALUE = auto()  # for σ, q or T, from a source that does not supply them
     UNREAD = auto()
@@ -40,6 +42,7 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class _Setting:
+    words: tuple[str, ...]
     own: frozenset[str]  # the words of its name; for dp.enabled, with those of its group
     around: frozenset[str]  # with those of all its groups
     column: str | None
@@ -58,25 +61,30 @@ class _Setting:
         return self.value.off if self.own & _NOT else not self.value.off
 
 
-_NOT = vocabulary("disable disabled no non not without wo skip off bypass deactivate deactivated")
+_NOT = vocabulary(
+    "disable disabled no non not without wo skip off bypass deactivate deactivated ignore omit "
+    "remove free zero suppress"
+)
 _SWITCH = vocabulary(
     "use uses using used enable enabled with is apply applied add do on active activate flag turn "
-    "mode method type kind name strategy style target class algorithm algo scheme"
+    "mode method type kind name strategy style target class algorithm algo scheme force debug"
 )
 _COUNT = vocabulary("n num number nb of count total size factor steps k times")
 _DP = vocabulary("dp privacy private privately privatize privatized privatise opacus")
 _WITH_DP = vocabulary("sgd train trained training engine differential differentially optimizer run")
 # With these, a switch is about something else than the noise: hub_private_repo, dp_secure_mode.
 _BESIDE_DP = vocabulary(
-    "hub repo repository project key ip network secure rng verbose debug report print save track "
+    "hub repo repository project key ip network secure rng verbose report print save track "
     "warn warning warnings check checks strict ghost fast flat layer adaptive auto accountant "
     "accounting poisson data dataset memory fix validate validator replicate shard parallel "
     "attention loss bias freeze amp fp16 functorch hooks"
 )
 _SAVED_STATE = vocabulary("checkpoint ckpt from")
 _CLIP = r"clip|clipping|clipped|unclipped|clipbound|clipper"
+_BOUNDS = ("norm", "threshold", "bound", "sensitivity")
 _CHANGE = r"schedul\w+|decay\w*|anneal\w*|gamma|final|end|min|growth|ramp\w*|dynamic"
 _PEOPLE = r"(user|person|patient|subject|author|individual|customer|speaker|participant)s?"
+_RECORDS = r"record|example|sample|image|document|doc|text|file|scan|row"
 UNEVEN = vocabulary("weighted balanced imbalanced importance replacement")
 # Free text, where any word may stand.
 _PROSE = vocabulary(
@@ -101,7 +109,7 @@ def kind_of(name: str, text: str) -> Kind | None:
         return None
     prose = own & _PROSE or read.column in ("name", "file", "run_id", "parent", "dataset", "layers")
     said = frozenset(() if prose or "/" in text else words_of(text))
-    setting = _Setting(own, around, read.column, value, said)
+    setting = _Setting(read.words, own, around, read.column, value, said)
     return next(filter(None, (rule(setting) for rule in _RULES)), None)
 
 
@@ -114,6 +122,9 @@ def _dp_switch(s: _Setting) -> Kind | None:
     if not s.own & _DP or s.column:
         return None
     negated, rest = bool(s.own & _NOT), s.own - _DP - _NOT - _SWITCH - _WITH_DP
+    # DeepSpeed's ZeRO shards data parallelism, and dp_debug=False leaves DP on.
+    if "zero" in s.own or ("debug" in s.own and not negated):
+        return None
     if not rest:
         if s.value.on if negated else s.value.off:
             return Kind.DP_OFF
@@ -122,7 +133,7 @@ def _dp_switch(s: _Setting) -> Kind | None:
         return Kind.DP_PERHAPS_OFF if plain or unclear else None
     if rest & _BESIDE_DP:
         return None
-    late = rest & {"start", "after", "from", "begin", "delay"} and s.value.positive
+    late = rest & {"start", "after", "from", "begin", "delay", "warmup"} and s.value.positive
     off = (s.value.on or s.value.positive) if negated else s.value.false
     return Kind.DP_PERHAPS_OFF if late or off else None
 
@@ -136,17 +147,20 @@ def _noise_or_clip_switch(s: _Setting) -> Kind | None:
         return Kind.DP_PERHAPS_OFF
     if s.column == "max_grad_norm" and s.value.number == math.inf:
         return Kind.DP_PERHAPS_OFF
-    noise = rest - vocabulary("gaussian inject injection std stddev scale") == {"noise"}
+    noise = rest - vocabulary("gaussian inject injection std stddev scale")
     # gradient_clipping=False is about the batch's gradient.
     ordinary = s.own & {"grad", "gradient", "gradients"} and not s.own & (_NOT | _DP | {"per"})
     clip = rest in ({"clip"}, {"clipping"}) and not ordinary
-    return Kind.DP_PERHAPS_OFF if (noise or clip) and not s.active else None
+    noising = len(noise) == 1 and s.matches(r"nois(e|y|ed|ing)|saniti[sz]\w+|perturb\w*")
+    return Kind.DP_PERHAPS_OFF if (noising or clip) and not s.active else None
 
 
 def _start(s: _Setting) -> Kind | None:
     """init_lora_weights=eva, data_dependent_init=True, head_init=kmeans."""
     if "velora" in s.around and s.active:
         return Kind.DP_PERHAPS_OFF  # It mixes a batch's activations into each record's gradient.
+    if s.own - _SWITCH in ({"eva"}, {"corda"}, {"lsuv"}) and s.value.on:
+        return Kind.PERHAPS_DATA_START
     if not s.matches(r"init|initiali[sz]\w+|initial|start|warmstart|pretrain\w*"):
         return None
     if s.said & {"eva", "corda", "astra"} or {"lora", "ga"} <= s.said:
@@ -156,22 +170,27 @@ def _start(s: _Setting) -> Kind | None:
         return None if s.says(from_weights) else Kind.PERHAPS_DATA_START
     fitted = (r"data|dataset|private|kmeans|means|pca|svd|lsuv|centroids?|prototypes?|priors?|"
               r"activations|calibrat\w+|statistics|stats|frequenc\w+|eva|corda")  # fmt: skip
+    on_the_data = {"on", "train"} <= s.own or {"on", "train"} <= s.said
     if "public" in s.own | s.said or s.own & _PROSE or "seed" in s.own:
         return None
     # pretraining_dataset=imagenet names other data.
     if s.matches(r"pretrain\w*"):
-        return Kind.PERHAPS_DATA_START if "private" in s.own | s.said and s.active else None
-    return Kind.PERHAPS_DATA_START if s.says(fitted) or (s.matches(fitted) and s.active) else None
+        seen = on_the_data or "private" in s.own | s.said
+    else:
+        seen = on_the_data or s.says(fitted) or s.matches(fitted)
+    return Kind.PERHAPS_DATA_START if seen and s.active else None
 
 
 def _clipping(s: _Setting) -> Kind | None:
     about = s.matches(_CLIP) or s.says(_CLIP) or s.column == "max_grad_norm"
     about = about or {"grad", "norm"} <= s.own or any(re.fullmatch(_CLIP, w) for w in s.around)
     words = s.own | s.said
+    about = about or s.own - _SWITCH in ({"adaptive", bound} for bound in _BOUNDS)
     if not s.active:
         return None
     adaptive = words & vocabulary(
-        "adaptive adapt ada quantile percentile median unclipped clipbound"
+        "adaptive adapt ada quantile percentile median unclipped clipbound learn learned learnable "
+        "tune tuned estimate estimated data"
     )
     counted = {"clipped", "count"} <= s.own or (s.matches(_CLIP) and {"lr", "learning"} & s.own)
     if (about and (adaptive or counted)) or {"target", "quantile"} <= s.own:
@@ -196,21 +215,40 @@ def _schedule(s: _Setting) -> Kind | None:
     return Kind.SCHEDULE if subject and changes and s.active and not (other or unchanged) else None
 
 
+_ACCUMULATING = (
+    r"((optimizer|opt|grad|gradient|weight) )?(update|step|apply) (every|freq\w*|period|interval)"
+    r"( \w+)*",
+    r"(\w+ )*(batches|steps|passes|iters|iterations|minibatches) per (\w+ )?(step|update|lot)",
+    r"(\w+ )?(virtual|micro|sub|inner) ?(steps|batches)",
+    r"(\w+ )?batch (size )?(mult|multiplier|factor)|virtual batch (rate|ratio)",
+    r"iter size|every k( schedule| steps)?",
+)
+
+
 def _accumulation(s: _Setting) -> Kind | None:
     """n_accum=4, grad_acc=8, update_freq=16, batches_per_lot=2."""
     named = (
         s.matches(r"accum\w*|gas")
-        or ("acc" in s.own and s.own & {"grad", "gradient", "steps", "batches", "iter"})
-        or s.own in ({"update", "freq"}, {"update", "frequency"}, {"update", "every"})
-        or {"virtual", "steps"} <= s.own
-        or ({"batches", "per"} <= s.own and s.own & {"step", "update", "lot"})
+        or (s.own & {"acc", "ga"} and s.own & {"grad", "gradient", "steps", "batches", "iter"})
+        or any(re.fullmatch(pattern, " ".join(s.words)) for pattern in _ACCUMULATING)
     )
-    other = s.own & vocabulary("loss time dtype fp32 precision reward accumulator")
+    other = s.column == "num_microbatches" or s.own & vocabulary(
+        "loss time dtype fp32 precision reward accumulator"
+    )
+    other = other or s.around & vocabulary("ema swa scheduler lr")
     return Kind.ACCUMULATION if named and not other and s.value.several else None
+
+
+_HARDWARE = vocabulary("hardware gpu device accelerator machine compute")
+_PARALLEL_UNITS = vocabulary(
+    "nodes node processes process ranks hosts machines procs learners trainers cores shards cards"
+)
 
 
 def _devices(s: _Setting) -> Kind | None:
     """world_size=8, n_gpu=4, devices=[0, 1], strategy=ddp. gpu=3 only says which one."""
+    if s.own & _HARDWARE and re.search(r"\b([2-9]|[1-9]\d+) ?[x×] ?[a-z]", s.value.text.casefold()):
+        return Kind.DEVICES  # 8xA100
     if s.column or s.own & vocabulary(
         "memory mem gb util utilization hours time batch rank index timeout eval across available"
     ):
@@ -220,10 +258,11 @@ def _devices(s: _Setting) -> Kind | None:
     if (
         s.matches(r"gpus|tpus|devices|replicas|accelerators|chips|world")
         or (counted and s.matches(r"gpu|tpu|device|replica|accelerator"))
-        or (counted and rest and rest <= vocabulary("nodes node processes process ranks hosts "
-                                                    "machines procs learners trainers"))
-        or rest in ({"nodes"}, {"proc", "node"}, {"tpu", "cores"})
-        or ({"data", "parallel"} <= s.own or s.own == {"dp", "size"})
+        or (counted and rest and rest <= _PARALLEL_UNITS)
+        or rest in ({"nodes"}, {"ranks"}, {"proc", "node"}, {"tpu", "cores"}, {"parallelism"})
+        or ("data" in s.own and s.matches(r"parallel\w*"))
+        or (s.own & {"dp", "ddp", "hvd", "horovod", "mpi", "slurm"} and len(s.own) == 2
+            and s.own & {"size", "degree", "ntasks"})
     ):  # fmt: skip
         return Kind.DEVICES if s.value.several else None
     if s.matches(r"gpu|device|cuda") and s.value.length > 1:
@@ -239,6 +278,9 @@ def _copies(s: _Setting) -> Kind | None:
     """augmult=16, oversample=True, mixup_alpha=0.2. A flip or a crop of each record is harmless."""
     mixing = r"mixup|cutmix|mosaic|smote|adasyn|oversampl\w+"
     if s.says(mixing) or (s.matches(mixing) and s.active and not s.own & {"mode", "switch"}):
+        return Kind.COPIES
+    per_record = rf"(windows|chunks|crops|patches|segments|slices) per ({_RECORDS})|data echo\w*"
+    if re.search(per_record, " ".join(s.words)) and s.value.several:
         return Kind.COPIES
     augmenting = r"aug|augs|augment\w*|views|crops"
     many = r"mult|multiplicity|multiplier|copies|repeat\w*|repetitions|reps|duplicat\w+|replicat\w+"
@@ -269,6 +311,10 @@ def _sampling(s: _Setting) -> Kind | None:
     """use_poisson=False, sampler=WeightedRandomSampler, with_replacement=True."""
     if "poisson" in s.own and not s.own & {"loss", "noise", "rate", "prob"}:
         return None if s.active else Kind.SAMPLING
+    if s.own - _SWITCH == {"uniform", "sampling"}:
+        return None if s.active else Kind.SAMPLING
+    if {"fixed", "batch"} <= s.own and s.value.on:
+        return Kind.SAMPLING
     uneven = r"weighted|balanced|imbalanced|importance|stratified|replacement"
     if not s.matches(r"sampl(e|er|ing)|batching|batches|replacement") or "uniform" in s.said:
         return None
@@ -286,7 +332,7 @@ def _weights(s: _Setting) -> Kind | None:
     weighing = s.matches(r"weight|weights|weighted|weighting|weigh")
     joined = r"clients?|aggregat\w+|agg|averag\w+|avg|fed|fedavg|federated|part(y|ies)|by|updates?"
     about = any(re.fullmatch(joined, word) for word in s.around)
-    if s.own & {"decay", "loss", "f1", "init", "initial"}:
+    if s.own & vocabulary("decay loss f1 precision recall auc accuracy init initial"):
         return None
     if s.matches(r"uniform|equal|unweighted") and (weighing or about):
         return Kind.UNEQUAL_WEIGHTS if s.value.off else None
@@ -315,6 +361,13 @@ def _resumed(s: _Setting) -> Kind | None:
     return Kind.RESUMED if named and s.active and not idle else None
 
 
+def _mechanism(s: _Setting) -> Kind | None:
+    """noise_type=laplace, adjacency=replace_one. Under a column's own name they are refused."""
+    replacing = s.column == "neighbouring" and parsed("neighbouring", s.value.text) is None
+    laplace = s.own & {"noise", "mechanism"} and s.says(r"laplac\w+")
+    return Kind.OTHER_MECHANISM if (replacing or laplace) and s.active else None
+
+
 def _seed(s: _Setting) -> Kind | None:
     return Kind.SEED if s.column == "seed" and s.value.text.isdecimal() else None
 
@@ -325,5 +378,6 @@ def _second_value(s: _Setting) -> Kind | None:
 
 _RULES: tuple[Callable[[_Setting], Kind | None], ...] = (
     _second_value, _sampling, _dp_switch, _noise_or_clip_switch, _start, _clipping, _schedule,
-    _accumulation, _devices, _people, _copies, _weights, _microbatches, _resumed, _seed,
+    _accumulation, _devices, _people, _copies, _weights, _microbatches, _resumed, _mechanism,
+    _seed,
 )  # fmt: skip

@@ -67,18 +67,18 @@ def _clips_the_batch(setting: Setting) -> bool:
 
 def doubts_among(unused: Sequence[Setting], settings: Sequence[Setting]) -> list[Doubt]:
     """Less the parameters of what `settings` switch off, which scripts save with their defaults."""
-    closed = {
+    closed = tuple(
         one.name.rpartition(".")[0] + "."
         for one in settings
         if read_name(one.name).words in (("enabled",), ("enable",)) and Value(one.text).off
-    }
+    )
     fixed_norm = any(map(_fixes_the_norm, settings))
     found = []
     for one in unused:
         doubt = doubts.found_in(one.name, one.text)
         if doubt is None:
             continue
-        inside = one.name.startswith(tuple(closed)) and not Value(one.text).off
+        inside = one.name.startswith(closed) and not Value(one.text).off
         parameter = doubt.kind is Kind.ADAPTIVE_CLIPPING and Value(one.text).positive
         if not (inside or (parameter and fixed_norm and "adaptive" not in words_of(one.name))):
             found.append(doubt)
