@@ -151,7 +151,7 @@ def _certificate(
 def _had_guessable_seed(decision: Decision) -> bool:
     """One checkpoint's seed is that of its whole run."""
     portfolio = decision.proposed.portfolio
-    models = portfolio.with_ancestors(m for outcome in decision.possible for m in outcome.models)
+    models = portfolio.with_ancestors(m for one in decision.proposed.outcomes for m in one.models)
     notices = (n for m in (*models, *portfolio.of_their_runs(models)) for n in m.notices)
     return any(notice.code == seeds.GUESSABLE for notice in notices)
 

@@ -1,0 +1,106 @@
+"""Settings are told by their words, under names that no list has."""
+
+import pytest
+
+from dpmerge_core.reading.settings.stated import read_stated
+
+RISKY = {
+    "DP switched off": """
+        disable_dp=True no_dp=1 use_dp=False dp=false dp=0 enable_privacy=no private=False
+        is_private=0 non_private=True nonprivate=true dpsgd=False DP-SGD=off privacy.enabled=false
+        differential_privacy=false with_dp=False use_opacus=false privacy_engine=None
+        dp_enabled=FALSE skip_noise=true add_noise=false noise_enabled=false noisy=false
+        dp_mode=none dp_mode=disabled training_mode=non-private method=nonprivate privacy=none
+        sanitize=false privatize_gradients=false make_private=false apply_dp_noise=false
+        turn_off_dp=true dp_off=1 no_privacy=true no_noise=true no_clip=true disable_clipping=true
+        clip_gradients_per_sample=false target_epsilon=inf dp_type=none enable_dp_training=false
+        use_differential_privacy=0 dp_sgd_enabled=no ignore_privacy=true dp_engine_attached=false
+        baseline_no_dp=true debug_no_noise=true debug_disable_dp=true dp_warmup_epochs=2
+        non_private_epochs=2 noise_free=true zero_noise=true remove_noise=true omit_noise=true
+        nonDP=true use_privacy_engine=0 noise_scale=0 noise_std=0 dp_noise=0
+    """,
+    "devices": """
+        world_size=8 WORLD_SIZE=2 n_gpus=4 num_gpus=2 ngpu=4 gpus=2 gpu_count=4 num_devices=8
+        devices=4 device_count=2 nproc_per_node=4 nnodes=2 num_nodes=2 num_processes=4
+        num_replicas=8 replicas_in_sync=8 tpu_cores=8 num_cores=8 n_ranks=4 ranks=4
+        dp_world_size=4 data_parallel_size=8 gpu_ids=[0,1] CUDA_VISIBLE_DEVICES=0,1,2
+        distributed=true ddp=true strategy=ddp hvd_size=4 num_shards=4 n_cards=8 num_machines=2
+        num_gpu_workers=4 SLURM_NTASKS=8 nGPUs=4 multi_gpu=true distributed_type=MULTI_GPU
+        data_parallel=true local_device_count=8 num_learners=2 parallelism=4 hardware=8xA100
+        gpus=4xV100 dp_degree=4 nprocs=4 mpi_size=4 num_accelerators=8
+    """,
+    "accumulation": """
+        accum=4 n_accumulation_steps=4 grad_acc=8 grad_acc_steps=2 accumulate=4 accum_iter=4
+        update_freq=16 virtual_steps=4 n_virtual_steps=2 acc_steps=4 ga_steps=4 gradAccum=2
+        iter_size=4 batches_per_step=4 steps_per_update=4 micro_steps=4 backward_passes_per_step=4
+        virtual_batch_multiplier=4 batch_multiplier=4 update_period=4 optimizer_step_every=4
+        every_k_schedule=4 num_sub_batches=4 accumulate_gradients=true step_every=4 apply_every=4
+        virtual_batch_rate=4
+    """,
+    "copies of a record": """
+        augmult=16 aug_mult=4 augmentation_multiplicity=8 num_augmentations=4 n_views=2
+        aug_copies=3 repeat_dataset=4 dataset_repeats=3 oversample=true oversampling_factor=3
+        mixup_alpha=0.2 cutmix=1 num_copies=2 duplicates=3 repeated_aug=true augment_factor=5
+        n_aug=4 upsample_minority=true crops_per_image=5 windows_per_record=10
+        chunks_per_document=4 images_per_patient=4 max_examples_per_user=5 samples_per_subject=3
+        visits_per_patient=4 data_echoing=2 K_aug=8 class_balancing=oversample
+    """,
+    "adaptive clipping": """
+        clipping=adaptive adaptive_clipping=true adaptive_clip=1 clip_quantile=0.5
+        target_unclipped_quantile=0.5 adaclip=true clipping_mode=adaptive clip_strategy=quantile
+        auto_tune_clip_norm=true dynamic_clipping=true clip_percentile=50 clipped_count_stddev=1
+        adaptive_norm=true max_grad_norm_mode=median clip_from_data=true learn_clip_norm=true
+        adaptive_threshold=true
+    """,
+    "a start from the data": """
+        init_lora_weights=eva data_dependent_init=true init=kmeans head_init=class_means
+        init_from_data=true lsuv=true use_lsuv_init=true pca_init=true init_method=pca
+        bias_init=class_prior warm_start_on_private=true pretrain_on_train_set=true
+        lora_init=corda use_eva=true init_with_train_stats=true embedding_init=word2vec_on_train
+    """,
+    "unequal weights": """
+        weighted_average=true client_weighting=num_examples aggregation=weighted strategy=FedAvg
+        weight_by_size=true client_weights=[1,2,3] weighted_aggregation=yes
+        aggregation_weights=data_size uniform_weighting=false fedavg_weighted=1
+    """,
+    "others": """
+        noise_decay=0.9 sigma_final=0.5 noise_schedule=exp batch_size_schedule=linear
+        use_poisson=false sampler=WeightedRandomSampler replacement=true uniform_sampling=false
+        fixed_batch_size=true balanced_sampler=true noise_type=laplace neighboring=replace_one
+        resume_from_checkpoint=a.pt
+    """,
+}
+HARMLESS = """
+    num_workers=4 workers=8 gpu=3 device=cuda:1 n_gpu=1 world_size=1 disable_dp=False use_dp=True
+    dropout=0.1 hidden_nodes=128 num_hidden_nodes=64 n_nodes_hidden=32 weight_decay=0.1
+    warmup_steps=100 eval_batch_size=512 log_every=10 save_every=2 eval_every=5 gpu_name=A100
+    gpu_memory_gb=40 hub_private_repo=false secure_mode=false secure_rng=false
+    max_physical_batch_size=64 augment=true random_flip=true crop_size=32 label_smoothing=0.1
+    num_classes=10 num_heads=8 num_layers=4 init=xavier init_std=0.02 initializer_range=0.02
+    lr_decay=0.9 lr_step_size=10 notes=no_dp_baseline_later user=ann status=FINISHED train_acc=0.9
+    val_acc_steps=3 accumulated_loss=3.2 local_rank=0 rank=8 lora_rank=8 num_threads=8
+    cpu_cores=16 n_jobs=4 width_mult=2 channel_multiplier=2 pretrained=true disable_tqdm=true
+    no_cuda=false clipping=flat accountant=rdp private_key=false patience=5 repeat=1
+    class_weights=none grad_sample_mode=hooks ema_decay=0.99 ema_update_every=10 dp_delta=1e-5
+    input_noise=0 label_noise=0 drop_last=true pin_memory=true Runtime=300 _step=50 fold=3 trial=4
+    steps_per_epoch=100 samples_per_second=300 images_per_second=90 train_samples_per_second=9
+    adaptive_pool=true adaptive_lr=true loss_scale=128 num_proc=4 preprocessing_num_workers=4
+    kernel_size=3 privacy_budget=3 eval_accumulation_steps=4 gradient_checkpointing=true
+    data_dir=/x init_lr=0.1 start_time=2026-01-05 start_epoch=0 tasks=3 model_parallel=false
+    ddp_timeout=1800 f1_weighted=0.8 weighted_f1=0.8 weighted_avg_precision=0.8 weighted_loss=true
+"""
+
+
+def kept(entry, prefix=""):
+    name, value = entry.split("=")
+    return read_stated("a table", {prefix + name: value})[0].cells
+
+
+@pytest.mark.parametrize("prefix", ["", "params.", "trainer/"])
+@pytest.mark.parametrize("kind", RISKY)
+def test_what_could_raise_epsilon_is_never_dropped(kind, prefix):
+    assert [entry for entry in RISKY[kind].split() if not kept(entry, prefix)] == []
+
+
+def test_harmless_settings_raise_no_doubt():
+    assert [entry for entry in HARMLESS.split() if "other_settings" in kept(entry)] == []
