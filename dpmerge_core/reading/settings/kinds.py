@@ -185,7 +185,7 @@ def _clipping(s: _Setting) -> Kind | None:
     about = s.matches(_CLIP) or s.says(_CLIP) or s.column == "max_grad_norm"
     about = about or {"grad", "norm"} <= s.own or any(re.fullmatch(_CLIP, w) for w in s.around)
     words = s.own | s.said
-    about = about or s.own - _SWITCH in ({"adaptive", bound} for bound in _BOUNDS)
+    about = about or s.own - _SWITCH in [{"adaptive", bound} for bound in _BOUNDS]
     if not s.active:
         return None
     adaptive = words & vocabulary(
