@@ -8,9 +8,10 @@ from dpmerge_core.portfolio.metadata import Training
 
 GUESSABLE = "guessable_seed"
 RESEED = (
-    "To retrain, seed only the initial weights, then call torch.seed() before each run, "
-    "which reseeds from the operating system."
+    "To retrain, use dpmerge.watch, which draws the noise from the operating system. Without it, "
+    "seed only the initial weights, then call torch.seed() before each run."
 )
+_TORCH_DEFAULT = "67280421310721"  # what torch.Generator() starts from
 
 
 def canonical(seed: str) -> str:
@@ -21,8 +22,8 @@ def canonical(seed: str) -> str:
 
 
 def guessable(seed: str) -> bool:
-    """Small numbers, dates, timestamps and words."""
-    return len(seed) <= 10 or len(set(seed)) <= 3
+    """Small numbers, dates, timestamps, words and torch's default."""
+    return len(seed) <= 10 or len(set(seed)) <= 3 or canonical(seed) == canonical(_TORCH_DEFAULT)
 
 
 @lru_cache(maxsize=256)

@@ -4,20 +4,19 @@ import hashlib
 import json
 import os
 import warnings
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from dpmerge_core.common.display import listing
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats import recorder
-from dpmerge_core.formats.rows import Row
-from dpmerge_core.formats.runs import StoredRun
-from dpmerge_core.ledger import commands
-from dpmerge_core.portfolio import own_steps, seeds
-from dpmerge_core.portfolio.metadata import Training, parse_row
-from dpmerge_core.reading.checkpoints import arguments
-from dpmerge_core.reading.tables.columns import column_for
+from dpmerge_core.portfolio import seeds
+from dpmerge_core.steps import Phase
+from dpmerge_core.training import checkpoints, corrections, samplers
+
+_ACCUMULATION = "gradient_accumulation_steps"
 
 
 @dataclass
@@ -25,11 +24,18 @@ class _Run:
     """What the checkpoints of one optimizer have shown so far."""
 
     run_id: str = field(default_factory=recorder.new_run_id)
-    steps: int = 0  # as counted here, which a reloaded accountant cannot change
+    seen: corrections.Seen = field(default_factory=corrections.Seen)
     settings: list[tuple[str | None, float]] = field(default_factory=list)  # learning rate, clip
     seeds: list[str] = field(default_factory=list)
     states: dict[bytes, int] = field(default_factory=dict)  # of the noise generator, to the steps
     repeats_noise: bool = False
+    reasons: set[str] = field(default_factory=set)  # to correct the log, that were warned of
+    batches_a_step: int = 1  # as the earlier checkpoints have it
+
+    @property
+    def steps(self) -> int:
+        """As counted here, which a reloaded accountant cannot change."""
+        return len(self.seen.shares)
 
 
 _runs: "WeakKeyDictionary[Any, _Run]" = WeakKeyDictionary()
@@ -52,8 +58,9 @@ def record(
 ) -> Path:
     """Writes a checkpoint, with all the metadata that its ε needs.
 
-    The weights are written even if the metadata is then found wanting, so that no training is lost
-    to a typo.
+    It goes by the accountant's log, raised where the loader or the optimizer shows that the log is
+    too low. `dpmerge.watch` measures each step instead. The weights are written even if the
+    metadata is then found wanting, so that no training is lost to a typo.
 
     Args:
         path: The file to write. It gets the suffix .safetensors.
@@ -73,84 +80,48 @@ def record(
         ...                data_loader=loader, dataset="patients 2026").name
         'a.safetensors'
     """
-    from safetensors.torch import save_file
-
-    from dpmerge_core.reading.checkpoints.tensors import unwrapped
-    from dpmerge_core.scoring.networks import tracing
-
     path = Path(path)
     if path.suffix != ".safetensors":
         path = path.with_name(f"{path.name}.safetensors")
-    cells = _training(engine, optimizer, data_loader) | _adapter_settings(module)
-    if "architecture" not in metadata and (layers := tracing.layers_of(module)):
-        cells["layers"] = layers
-    for key, value in metadata.items():
-        value = getattr(value, "tolist", lambda plain=value: plain)()
-        if value is not None:
-            text = json.dumps(value) if isinstance(value, list | tuple) else str(value)
-            cells[column_for(key) or key] = text
-    # Copies, since safetensors refuses tied weights.
-    tensors = {
-        unwrapped(k): t.detach().cpu().contiguous().clone() for k, t in module.state_dict().items()
-    }
-    path.parent.mkdir(parents=True, exist_ok=True)
-    save_file(tensors, path, recorder.header(cells))
+    model, stated = checkpoints.model_of(module), checkpoints.stated_cells(metadata)
+    accumulated = _take_accumulation(stated)
+    cells = _training(engine, model, optimizer, data_loader, accumulated)
+    cells |= checkpoints.model_cells(model, stated) | stated
+    checkpoints.write(path, model, cells)
     try:
-        if unknown := [key for key in cells if not column_for(key)]:
-            raise InputError(f"{path.name}: {unknown[0]} is no column of the runs table.")
-        training = parse_row(Row(path.name, cells), "as recorded")
+        training = checkpoints.parsed(path.name, cells)
         if ledger:
-            _log(path, training)
+            checkpoints.log(path, training)
     except InputError as error:
         warnings.warn(f"{error} The weights are saved.", stacklevel=2)
     return path
 
 
-def _log(path: Path, training: Training) -> None:
-    from dpmerge_core.ledger import store
-    from dpmerge_core.reading.checkpoints.checkpoint import read_checkpoint
-
-    if not (training.dataset and training.run_id):
-        raise InputError(f"{path.name}: ledger=True needs dataset, so the run was not logged.")
-    if run := own_steps.resolve(path.name, path.name, [(path.name, training)]).run:
-        stored = StoredRun.of(replace(run, group=training.records_per_person or 1), training.run_id)
-        fingerprint = read_checkpoint(path).fingerprint
-        commands.log_training(store.installation(), training.dataset, stored, fingerprint)
+def _take_accumulation(stated: dict[str, str]) -> int:
+    """It goes into the history, and so out of the columns. What is no count is left to fail."""
+    if _ACCUMULATION in stated.get("accounted_for", ""):
+        return 1
+    return int(stated.pop(_ACCUMULATION)) if stated.get(_ACCUMULATION, "").isdecimal() else 1
 
 
-def _adapter_settings(module: Any) -> dict[str, str]:
-    configs: dict[str, Any] = next(
-        (m.peft_config for m in module.modules() if hasattr(m, "peft_config")), {}
-    )
-    if len(configs) != 1 or getattr(config := next(iter(configs.values())), "alpha_pattern", True):
-        return {}
-    cells = {
-        key: str(getattr(config, key)) for key in ("lora_alpha", "use_rslora", "fan_in_fan_out")
-    }
-    base = config.base_model_name_or_path
-    return cells | ({"architecture": f"hf:{base}"} if base else {})
-
-
-def _history(engine: Any, optimizer: Any) -> list[list[Any]]:
-    """From the accountant that this optimizer's steps really go to."""
-    held = (cell.cell_contents for cell in getattr(optimizer.step_hook, "__closure__", None) or ())
-    accountant = next((one for one in held if hasattr(one, "history")), engine.accountant)
+def _logged(engine: Any, optimizer: Any) -> list[tuple[float, float, int]]:
+    if (accountant := checkpoints.accountant_of(optimizer)) is None:
+        accountant = engine.accountant
     if accountant is not engine.accountant:
         _warn("this optimizer belongs to another engine, whose history is used.")
     if not accountant.history:
         _warn("the accountant has seen no step, so this checkpoint has no ε of its own.")
-    return [[float(sigma), float(rate), int(steps)] for sigma, rate, steps in accountant.history]
+    return [(float(sigma), float(rate), int(n)) for sigma, rate, n in accountant.history]
 
 
-def _run_of(optimizer: Any, steps: int) -> _Run:
+def _run_of(optimizer: Any, model: Any, steps: int) -> _Run:
     if (run := _runs.get(optimizer)) is None:
-        run = _runs[optimizer] = _Run(steps=steps)
-        optimizer.original_optimizer.register_step_post_hook(
-            lambda *args: setattr(run, "steps", run.steps + 1)
-        )
+        run = _runs[optimizer] = _Run()
+        run.seen.begin(optimizer, model, steps)
     elif run.steps != steps:
         # A branch from an earlier checkpoint is no continuation of what was recorded.
-        run.run_id, run.steps, run.states = recorder.new_run_id(), steps, {}
+        run.run_id, run.states = recorder.new_run_id(), {}
+        run.seen.reloaded(steps)
         _warn(
             "the accountant was reloaded, so this is a new run. If the weights were not reloaded "
             "with it, pass parent=."
@@ -158,53 +129,55 @@ def _run_of(optimizer: Any, steps: int) -> _Run:
     return run
 
 
-def _training(engine: Any, optimizer: Any, loader: Any) -> dict[str, str]:
+def _training(
+    engine: Any, model: Any, optimizer: Any, loader: Any, accumulated: int
+) -> dict[str, str]:
     if not hasattr(optimizer, "noise_multiplier"):
         raise InputError("optimizer must be the one that make_private returned.")
-    history = _history(engine, optimizer)
-    run = _run_of(optimizer, sum(steps for _, _, steps in history))
-    cells = arguments.optimizer_cells({"param_groups": optimizer.param_groups})
+    logged = _logged(engine, optimizer)
+    run = _run_of(optimizer, model, sum(steps for _, _, steps in logged))
+    try:
+        phases = tuple(Phase(*phase) for phase in logged)
+    except ValueError:
+        # Such as a rate above 1. It is saved as it is, and the reader names the fault.
+        history, reasons = json.dumps(logged), list[str]()
+    else:
+        phases, reasons = corrections.corrected(
+            phases, run.seen, optimizer, model, loader, accumulated
+        )
+        history = checkpoints.history_cell(phases)
+    _warn_of(run, reasons, accumulated)
+    cells = checkpoints.optimizer_cells(optimizer, model)
     run.settings.append((cells.get("learning_rate"), float(optimizer.max_grad_norm)))
-    if len(set(run.settings)) > 1:
+    # Corrected phases bound the cost, and no longer say how far each step moved.
+    if len(set(run.settings)) > 1 or reasons:
         cells.pop("learning_rate", None)
         cells["lr_schedule"] = "varies"
-    if type(optimizer).__name__ not in ("DPOptimizer", "DPOptimizerFastGradientClipping"):
-        # Per-layer and adaptive clipping keep their certified ε, but do not pool step by step.
-        cells["optimizer"] = f"{cells['optimizer']} under {type(optimizer).__name__}"
     return {
         **cells,
         **({} if optimizer.secure_mode else _randomness(run, optimizer, loader)),
-        "history": json.dumps(history),
+        "history": history,
         "run_id": run.run_id,
         "max_grad_norm": repr(run.settings[0][1]),
-        "sampling": _sampling(loader),
+        "sampling": corrections.sampling_of(loader),
         "dataset_size": str(len(loader.dataset)),
     }
 
 
-def _sampler(loader: Any) -> Any:
-    """Opacus's and torch's batch samplers each wrap the one that picks the records."""
-    sampler = loader.batch_sampler or loader.sampler
-    while hasattr(sampler, "sampler"):
-        sampler = sampler.sampler
-    return sampler
-
-
-def _sampling(loader: Any) -> str:
-    sampler = _sampler(loader)
-    name = type(sampler).__name__
-    if name.endswith("UniformWithReplacementSampler"):
-        return "poisson"
-    once_an_epoch = (
-        "RandomSampler",
-        "SequentialSampler",
-        "SubsetRandomSampler",
-        "DistributedSampler",
-    )
-    # Any other sampler may use a record twice an epoch. Its name makes dpmerge refuse the model.
-    return (
-        "shuffle" if name in once_an_epoch and not getattr(sampler, "replacement", False) else name
-    )
+def _warn_of(run: _Run, reasons: list[str], accumulated: int) -> None:
+    if (joined := run.seen.batches_a_step) > max(run.batches_a_step, accumulated):
+        run.batches_a_step = joined
+        _warn(
+            f"the loop joins {joined} batches in a step, which the accountant does not count. This "
+            "checkpoint allows for it, but the earlier ones state too small an ε: delete them. "
+            f"Next time use dpmerge.watch, or pass {_ACCUMULATION}={joined}."
+        )
+    elif new := [reason for reason in reasons if reason not in run.reasons]:
+        _warn(
+            f"the history costs more than the accountant's log, since {listing(new)}. "
+            "dpmerge.watch measures each step, which can give a smaller ε than this."
+        )
+    run.reasons.update(reasons)
 
 
 def _randomness(run: _Run, optimizer: Any, loader: Any) -> dict[str, str]:
@@ -218,9 +191,9 @@ def _randomness(run: _Run, optimizer: Any, loader: Any) -> dict[str, str]:
         else torch.default_generator
     )
     generators = [optimizer.generator or usual]
-    if _sampling(loader) == "poisson":
+    if samplers.is_poisson(loader):
         # Amplification needs the batches to be secret and independent too.
-        generators.append(_sampler(loader).generator or torch.default_generator)
+        generators.append(samplers.picker(loader).generator or torch.default_generator)
     for seed in (str(generator.initial_seed()) for generator in generators):
         if seed not in run.seeds:
             if seed in _seeds_used:

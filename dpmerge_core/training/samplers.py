@@ -29,17 +29,20 @@ def batch_sampler(sampler: Any) -> Any:
     return sampler
 
 
+def batches_of(loader: Any) -> Any:
+    """A loader with batch_size=None takes its batches from its sampler."""
+    return batch_sampler(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+
+
 def picker(loader: Any) -> Any:
     """The sampler that picks the records, inside any that only group them."""
-    if loader.batch_sampler is None:
-        return loader.sampler
-    batches = batch_sampler(loader.batch_sampler)
+    batches = batches_of(loader)
     return batches.sampler if kind_of(batches) == "BatchSampler" else batches
 
 
 def is_poisson(loader: Any) -> bool:
     sampler = picker(loader)
-    return kind_of(sampler) in _POISSON and sampler is batch_sampler(loader.batch_sampler)
+    return kind_of(sampler) in _POISSON and sampler is batches_of(loader)
 
 
 def is_blind(loader: Any) -> bool:

@@ -17,7 +17,8 @@ _NOT_TO_BE_STATED = (
     "name", "file", "run_id", "history", "history_includes_parent", "noise_multiplier",
     "sample_rate", "steps", "batch_size", "dataset_size", "epochs", "sampling", "poisson_sampling",
     "shuffle", "gradient_accumulation_steps", "max_grad_norm", "learning_rate", "optimizer",
-    "seed", "seed_digest", "mechanism", "public_only", "certificate",
+    "seed", "seed_digest", "mechanism", "public_only", "certificate", "per_device_batch_size",
+    "total_batch_size",
 )  # fmt: skip
 
 

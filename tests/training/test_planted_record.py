@@ -68,6 +68,7 @@ MISCOUNTED = {
     "one's own Poisson sampler": Loop(sampling="own_poisson"),
     "four passes an epoch": Loop(sampling="four_passes"),
     "repeated indices": Loop(sampling="listed_twice"),
+    "sampling with replacement": Loop(sampling="replacement"),
     "a repeated dataset": Loop(sampling="poisson_twice"),
     "a noise schedule, adaptive ghost": Loop("adaptive_ghost", epochs=4, noise_gamma=2.0),
 }

@@ -70,7 +70,7 @@ class Used:
 class Batches:
     def __init__(self, loader: Any) -> None:
         _check(loader)
-        self._sampler = samplers.batch_sampler(loader.batch_sampler)
+        self._sampler = samplers.batches_of(loader)
         self._dataset = loader.dataset
         self.poisson = samplers.is_poisson(loader)
         self.records = samplers.records(loader.dataset)

@@ -18,7 +18,7 @@ _RATES_APART = 1.25
 class Following:
     def __init__(self, plan: Plan, optimizer: Any, loader: Any) -> None:
         self._plan, self._optimizer, self._ends = plan, optimizer, plan.ends
-        self._sampler = samplers.batch_sampler(loader.batch_sampler)
+        self._sampler = samplers.batches_of(loader)
         self._poisson, self._size = samplers.is_poisson(loader), len(loader.dataset)
         self._check_sampling()
         # A warm-up starts at 0, and leaves the rate that it aims for in initial_lr.
