@@ -147,6 +147,7 @@ def _plan(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=int, required=True, metavar="T", help="of the whole run")
     add("--learning-rate", type=float, required=True, metavar="R", help="that suits a plain run")
     add("--tuned-at", type=float, default=1.0, metavar="E", help="that run's epsilon; default: 1")
+    add("--optimizer", choices=("sgd", "adam"), default="sgd", help="default: sgd")
     add("--checkpoints", type=int, metavar="N", help="the most to save; default: one every 5%%")
     add("--dataset", help="check the plan against its budget")
     add("--part", action="append", default=[], help="a part that the run sees; repeat for several")

@@ -12,7 +12,7 @@ from dpmerge_core.training.plan import Plan, design, with_budget
 def run(args: Namespace) -> int:
     found = design(
         args.epsilon, args.delta, args.sample_rate, args.steps, args.learning_rate, args.tuned_at,
-        args.checkpoints,
+        args.checkpoints, args.optimizer,
     )  # fmt: skip
     found = with_budget(found, args.dataset, args.records_per_person, args.part)
     if args.out:

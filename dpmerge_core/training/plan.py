@@ -26,6 +26,7 @@ from dpmerge_core.training import plan_noise, plan_schedule
 LEAST_EPSILON, MOST_EPSILON = 0.01, 50.0
 LEAST_SAMPLE_RATE = 1e-4
 MOST_STEPS = 1_000_000
+OPTIMIZERS = ("sgd", "adam")
 _LOW_NOISE = 0.8
 
 
@@ -130,6 +131,7 @@ def plan(
     steps: int,
     learning_rate: float,
     tuned_at: float = 1.0,
+    optimizer: str = "sgd",
     checkpoints: int | None = None,
     dataset: str | None = None,
     records_per_person: int | None = None,
@@ -144,6 +146,7 @@ def plan(
         steps: The length of the whole run.
         learning_rate: The constant rate that suits a plain run of as many steps, at `tuned_at`.
         tuned_at: The ε of that plain run.
+        optimizer: 'sgd', or 'adam' for Adam and AdamW. It changes the learning rates, and no ε.
         checkpoints: The most to save. By default, neighbours differ by at most 5% in ε.
         dataset: A name that has a budget. `Plan.budget` then says up to which checkpoint the plan
             fits, with a warning if not to the last. Nothing is reserved.
@@ -156,7 +159,9 @@ def plan(
         >>> len(plan.stages), round(plan.stages[0].epsilon, 2), round(plan.stages[-1].epsilon, 2)
         (30, 0.5, 2.0)
     """
-    found = design(epsilon, delta, sample_rate, steps, learning_rate, tuned_at, checkpoints)
+    found = design(
+        epsilon, delta, sample_rate, steps, learning_rate, tuned_at, checkpoints, optimizer
+    )
     found = with_budget(found, dataset, records_per_person, parts)
     messages = [notice.message for notice in found.warnings]
     if found.budget and not found.budget.fits:
@@ -168,7 +173,7 @@ def plan(
 
 def design(
     epsilon: tuple[float, float], delta: float, sample_rate: float, steps: int,
-    learning_rate: float, tuned_at: float, checkpoints: int | None = None,
+    learning_rate: float, tuned_at: float, checkpoints: int | None = None, optimizer: str = "sgd",
     constants: plan_schedule.Constants = plan_schedule.CONSTANTS,
 ) -> Plan:  # fmt: skip
     """`plan` without the ledger or Python's warnings."""
@@ -178,6 +183,8 @@ def design(
     steps = _whole("steps", steps, 1, MOST_STEPS)
     learning_rate = _number("learning_rate", learning_rate, 1e-12, 1e6)
     tuned_at = _number("tuned_at", tuned_at, LEAST_EPSILON, MOST_EPSILON)
+    if optimizer not in OPTIMIZERS:
+        raise InputError(f"optimizer is {quoted(optimizer)}. Give 'sgd' or 'adam'.")
     plan_noise.check_delta(delta, sample_rate, steps)
     count = plan_schedule.checkpoints_needed(low, high)
     if checkpoints is not None:
@@ -193,7 +200,12 @@ def design(
         targets, delta, lengths, learning_rate, tuned_at, constants
     )
     noise = _calibrated(targets, lengths, sample_rate, delta)
-    stages = zip(lengths, noise, rates, strict=True)
+    if optimizer == "adam":
+        # Adam at rate η moves as SGD does at η ÷ its divisor, which in the plain run is its σ.
+        ((plain, _),) = _calibrated((tuned_at,), (steps,), sample_rate, delta)
+        divisors = plan_schedule.adam_divisors([sigma for sigma, _ in noise], lengths)
+        rates = [rate * divisor / plain for rate, divisor in zip(rates, divisors, strict=True)]
+    stages = zip(lengths, noise, (float(f"{rate:.4g}") for rate in rates), strict=True)
     return Plan(
         sample_rate, delta, tuple(Stage(n, sigma, rate, e) for n, (sigma, e), rate in stages)
     )

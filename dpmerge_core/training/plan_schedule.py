@@ -10,6 +10,7 @@ from dpmerge_core.training.plan_noise import LEAST_SHARE, MOST_SHARE, gaussian_m
 
 # Neighbouring checkpoints differ by at most 5% in ε, wherever calibration leaves each of them.
 _WIDEST_RATIO = 1.05 * LEAST_SHARE / MOST_SHARE
+_ADAM_BETA_2 = 0.999
 
 
 @dataclass(frozen=True)
@@ -46,4 +47,19 @@ def learning_rates(
     mus = np.array([gaussian_mu(target, delta) for target in targets])
     at_tuned = constants.travel_share * learning_rate * sum(stage_steps)
     travel = at_tuned * (mus / gaussian_mu(tuned_at, delta)) ** constants.travel_power
-    return [float(f"{rate:.4g}") for rate in np.diff(travel, prepend=0) / stage_steps]
+    return (np.diff(travel, prepend=0) / stage_steps).tolist()
+
+
+def adam_divisors(sigmas: Sequence[float], stage_steps: Sequence[int]) -> list[float]:
+    """What Adam divides each stage's steps by, in units of σ, where noise swamps the gradient.
+
+    That is the root of its running mean of σ², taken at the middle of the stage.
+    """
+    divisors, squares, weight = [], 0.0, 0.0
+    for sigma, steps in zip(sigmas, stage_steps, strict=True):
+        kept = _ADAM_BETA_2 ** (steps / 2)
+        for is_middle in (True, False):
+            squares, weight = kept * squares + (1 - kept) * sigma**2, kept * weight + 1 - kept
+            if is_middle:
+                divisors.append(math.sqrt(squares / weight))
+    return divisors

@@ -98,6 +98,34 @@ def test_travel_follows_the_gaussian_parameter():
     assert travel(last) / travel(first) == approx(growth, rel=2e-3)
 
 
+def test_adams_divisor_is_the_one_that_torch_keeps_under_pure_noise():
+    import torch
+
+    sigmas, lengths = (8, 3, 1), (100, 40, 600)
+    generator, weights = torch.Generator().manual_seed(0), torch.zeros(2000)
+    adam, found = torch.optim.Adam([weights]), []
+    for sigma, steps in zip(sigmas, lengths, strict=True):
+        for step in range(1, steps + 1):
+            weights.grad = sigma * torch.randn(2000, generator=generator)
+            adam.step()
+            if step == steps // 2:
+                kept = adam.state[weights]
+                found.append(
+                    (kept["exp_avg_sq"].mean() / (1 - 0.999 ** kept["step"])).sqrt().item()
+                )
+    assert plan_schedule.adam_divisors(sigmas, lengths) == approx(found, rel=0.01)
+
+
+def test_adam_changes_the_rates_alone_and_not_those_of_a_plain_run():
+    sgd, adam = small(tuned_at=1.5), small(tuned_at=1.5, optimizer="adam")
+    assert adam.phases == sgd.phases
+    (plain,) = small(epsilon=(1.5, 1.5)).stages
+    assert adam.stages[0].learning_rate / sgd.stages[0].learning_rate == approx(
+        sgd.stages[0].noise_multiplier / plain.noise_multiplier, rel=2e-3
+    )
+    assert small(epsilon=(1, 1), optimizer="adam") == small(epsilon=(1, 1))
+
+
 def test_fewer_checkpoints_keep_the_ends():
     plan = small(checkpoints=3)
     assert [s.epsilon for s in plan.stages] == approx([1, 1.5**0.5, 1.5], rel=1e-3)
@@ -132,6 +160,7 @@ def test_low_noise_is_warned_of():
         ({"steps": 10**400}, "steps is"),
         ({"learning_rate": math.nan}, "learning_rate is 'nan'"),
         ({"tuned_at": "1"}, "tuned_at"),
+        ({"optimizer": "lion"}, "Give 'sgd' or 'adam'"),
         ({"checkpoints": 1}, "checkpoints is '1'"),
         ({"parts": ["north"]}, "Give dataset too"),
         ({"dataset": "nobody"}, "no dataset 'nobody'"),
