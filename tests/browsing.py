@@ -50,7 +50,7 @@ def server(command, folder, port_option="--port", **env):
 
 
 @contextmanager
-def visitor(url, **options):
+def visitor(url, at="", **options):
     """A page in a fresh profile. A request to anything but the app fails the test."""
     if not (path := chromium.find()):
         pytest.skip("no Chromium: `make test` installs one")
@@ -62,7 +62,7 @@ def visitor(url, **options):
         page.route(
             lambda to: not to.startswith(url), lambda r: (outside.append(r.request.url), r.abort())
         )
-        page.goto(url)
+        page.goto(url + at)
         yield page
         browser.close()
     assert outside == []

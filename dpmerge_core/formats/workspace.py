@@ -79,6 +79,7 @@ class State:
     audits: dict[str, StoredAudit] = field(default_factory=dict)
     presenting: bool = False
     dataset: str | None = None  # in the ledger, where the user chose another than the table's
+    plan: dict[str, str] = field(default_factory=dict)  # the Plan page's inputs, as typed
 
     @property
     def assessment(self) -> Assessment:

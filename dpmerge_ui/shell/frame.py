@@ -17,7 +17,9 @@ from dpmerge_ui.shell.state import COOKIE
 _YEAR = 365 * 24 * 3600
 
 
-_PAGES = ("Models", "Merge", "Risk", "Report", "Export", "Ledger", "Audit", "Learn", "Workspace")
+_PAGES = (
+    "Models", "Merge", "Plan", "Risk", "Report", "Export", "Ledger", "Audit", "Learn", "Workspace",
+)  # fmt: skip
 _TECHNICAL = ("Ledger", "Audit", "Workspace")
 # The theme has no setting for where a widget sits, or for a size that changes.
 _SWITCH = (

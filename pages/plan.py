@@ -1,0 +1,57 @@
+"""Plan: the run to train next, so that any ε in a range can be shipped from it."""
+
+import json
+
+import streamlit as st
+
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.training.plan import design
+from dpmerge_ui.plan import budget, form, schedule
+from dpmerge_ui.shell import words
+
+left, right = st.columns([1, 2], gap="large")
+with left:
+    st.subheader("Train once, ship at any ε", anchor=False)
+    wanted = form.wanted()
+
+with right:
+    try:
+        with st.spinner("Working out the noise for each checkpoint…"):
+            plan = design(**vars(wanted))
+    except InputError as error:
+        words.fail([form.in_its_words(error)])
+        st.stop()
+
+with left:
+    plan, columns = budget.checked(plan)
+
+with right:
+    st.markdown(schedule.summary(plan))
+    if plan.budget:
+        budget.verdict(plan.budget)
+    words.warn(notice.message for notice in plan.warnings)
+    drawn, pasted, saved = st.tabs(["The schedule", "Code to paste", "For other trainers"])
+    with drawn:
+        schedule.chart(plan)
+        st.caption(
+            "The run starts with much noise, so that its early models are cheap, and adds less as "
+            f"it goes. Each ε is for one record at δ = {plan.delta:g}, with Poisson sampling."
+        )
+    with pasted:
+        st.code(schedule.code(wanted, columns), wrap_lines=True)
+        st.caption(
+            "Then open the checkpoints with `dpmerge app runs/planned`. Opacus takes a whole "
+            "number of batches an epoch, so the code plans for the rate that your loader has."
+        )
+    with saved:
+        st.markdown(
+            "The file lists the stages in order. For each, take its steps at its noise multiplier "
+            "and learning rate, and then save a checkpoint. Each record joins each batch with "
+            f"chance {plan.sample_rate:g}, independently."
+        )
+        text = json.dumps(plan.to_json(), indent=2)
+        st.download_button(
+            "Download the plan as JSON", text, "plan.json", "application/json",
+            on_click="ignore", icon=":material/download:",
+        )  # fmt: skip
+        st.code(text, "json", height=340)
