@@ -33,6 +33,8 @@ class Question:
     def answered(self, row: Row, cells: Mapping[str, str], vouching: bool) -> Row:
         """Raises InputError if a column does not allow its answer."""
         parse_row(Row("Your answer", cells), "as typed")
+        # Vouching for accumulation would switch off the very number that was given.
+        vouching = vouching and "gradient_accumulation_steps" not in cells
         cells = {**row.cells, **cells}
         if vouching:
             names = [cells.get("accounted_for"), *self.settings]

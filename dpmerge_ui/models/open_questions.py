@@ -55,10 +55,8 @@ def _ask(space: Workspace, question: Question, texts: dict[str, str]) -> None:
         # Models seldom share their figures, so one answer goes to several only on request.
         choices = {f"Only {name}": [name] for name in names} | {f"All {len(names)} models": names}
         names = choices[st.selectbox("Answer for", list(choices), key=f"{key}:for", width=320)]
-    heading.error(
-        words.plain(f"No ε yet for {listing(texts)}. {names[0]}: {texts[names[0]]}"),
-        icon=":material/help:",
-    )
+    who = listing(texts) + f". For {names[0]}" * (len(texts) > 1)
+    heading.error(words.plain(f"No ε yet for {who}: {texts[names[0]]}"), icon=":material/help:")
     answers = {}
     with st.form(key, border=False):
         with st.container(horizontal=True):

@@ -38,6 +38,15 @@ def test_a_figure_answers_for_one_model_and_a_bad_one_is_refused(tmp_path):
     assert "gpus=2" in app.error[0].value.replace("\\", "") and not app.text_input[0].value
 
 
+def test_a_tick_does_not_undo_the_accumulation_that_was_typed(tmp_path):
+    (tmp_path / "args.yaml").write_text("gradient_accumulation_steps: 4")
+    app = opened(tmp_path, row("a"))
+    app.text_input[0].input("4")
+    app.checkbox[0].check()
+    app.button[0].click().run()
+    assert priced() == {"a": (Phase(1.5, 0.08, 1000),)}
+
+
 def test_one_tick_can_answer_for_all(tmp_path):
     app = opened(tmp_path, row("a", augmult=4), row("b", augmult=4))
     app.selectbox[0].select("All 2 models").run()

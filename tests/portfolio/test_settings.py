@@ -179,10 +179,11 @@ def test_models_with_one_question_share_a_message(tmp_path):
         portfolio(tmp_path, *(row(name, gpus=2) for name in "abc"))
 
 
-def test_a_trackers_export(tmp_path):
+@pytest.mark.parametrize("norms", ["[3, 4]", '["3", "4"]', "3; 4"])
+def test_a_trackers_export(tmp_path, norms):
     cells = {f"params.{key}": value for key, value in row("a").items() if key != "name"}
     cells |= {"tags.mlflow.runName": "owl", "metrics.val_acc": 0.8, "metrics.test_acc": 0.7}
-    (model,) = portfolio(tmp_path, cells | {"params.clip": "[3, 4]"}).models
+    (model,) = portfolio(tmp_path, cells | {"params.clip": norms}).models
     assert (model.name, model.run.phases) == ("owl", (Phase(1.5, 0.02, 1000),))
     assert (model.training.accuracy, model.training.max_grad_norm) == (0.8, approx(5))
 

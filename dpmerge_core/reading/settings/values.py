@@ -26,12 +26,12 @@ class Value:
 
     @property
     def _items(self) -> list[str]:
-        return re.findall(r"[^\s,;\[\]()]+", self._word)
+        return re.findall(r"[^\s,;\[\]()\"']+", self._word)
 
     @property
     def length(self) -> int:
         """Of '[0, 1, 2]', '0,1' or 'cuda:0 cuda:1'. It is 0 for anything but such a list."""
-        listed = all(re.fullmatch(r"[\"']?(cuda:)?\d+[\"']?", item) for item in self._items)
+        listed = all(re.fullmatch(r"(cuda:)?\d+(\.0)?", item) for item in self._items)
         return len(self._items) if listed else 0
 
     @property

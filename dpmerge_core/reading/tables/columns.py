@@ -116,7 +116,7 @@ class _ClipNorm(Number):
     def __call__(self, text: str) -> float:
         """Norms for each layer, '[1, 0.5]' or '1; 0.5', bound the gradient by their own norm."""
         if text.startswith("[") or ";" in text:
-            return math.hypot(*_deviations(text))
+            return math.hypot(*_deviations(re.sub("[\"']", "", text)))
         return super().__call__(text)
 
 
