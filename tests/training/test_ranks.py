@@ -22,6 +22,7 @@ HONEST = {
     "opacus": Loop(ddp="opacus"),
     "ghost": Loop("ghost", ddp="torch"),
     "adaptive ghost": Loop("adaptive_ghost", ddp="torch"),
+    "per layer": Loop("per_layer", ddp="opacus"),
     "split": Loop(ddp="opacus", physical=8),
 }
 MISCOUNTED = {

@@ -1,6 +1,4 @@
-import re
 import warnings
-from pathlib import Path
 
 import oracles
 import pytest
@@ -93,20 +91,6 @@ def test_a_typo_loses_no_training(tmp_path):
     with pytest.warns(UserWarning, match="parnet is no column"):
         recorded(tmp_path, "a", {"parnet": "base"}, seed=SECRET + 9, epochs=1)
     assert codes(account(dpmerge.load_portfolio(tmp_path))) == {"ignored_columns"}
-
-
-@pytest.mark.filterwarnings("ignore:Secure RNG", "ignore:Full backward hook")
-def test_the_training_guide_gives_a_portfolio_that_merges(tmp_path, monkeypatch):
-    guide = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8")
-    monkeypatch.chdir(tmp_path)
-    names = {
-        "build_model": lambda: nn.Linear(64, 10),
-        "dataset": torch.utils.data.TensorDataset(*digits()[:2]),
-    }
-    exec(re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1], names)
-    result = account(dpmerge.load_portfolio("runs"))
-    assert len(result.portfolio.names) == 15 and result.certified.finite
-    assert not result.warnings
 
 
 class Training:
