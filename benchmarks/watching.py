@@ -1,6 +1,6 @@
 """What `dpmerge.watch` adds to the training time of a small CNN, with its checkpoints.
 
-Plain and watched runs take turns, and each pair gives one ratio of processor times.
+A plain and a watched run take a step each in turn, so that the machine's other work slows both.
 """
 
 import contextlib
@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 import warnings
+from collections.abc import Iterator
 
 import torch
 from opacus import PrivacyEngine
@@ -18,7 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import dpmerge
 
-ROWS, BATCH, EPOCHS, PAIRS = 10_000, 250, 2, 7
+ROWS, BATCH, PAIRS = 10_000, 250, 5
 
 
 def small_cnn() -> nn.Module:
@@ -30,7 +31,8 @@ def small_cnn() -> nn.Module:
     )  # fmt: skip
 
 
-def seconds(data: TensorDataset, mode: str, watched: bool) -> float:
+def training(data: TensorDataset, mode: str, watched: bool) -> Iterator[None]:
+    """Pauses when it is set up, after each step, and at the end."""
     engine, model = PrivacyEngine(), small_cnn()
     model, optimizer, *ghost, loader = engine.make_private(
         module=model,
@@ -43,14 +45,28 @@ def seconds(data: TensorDataset, mode: str, watched: bool) -> float:
     loss = ghost[0] if ghost else nn.CrossEntropyLoss()
     objects = {"engine": engine, "module": model, "optimizer": optimizer, "data_loader": loader}
     with tempfile.TemporaryDirectory() as folder:
-        start = time.process_time()
+        yield
         with dpmerge.watch(f"{folder}/run", **objects) if watched else contextlib.nullcontext():
-            for _ in range(EPOCHS):
-                for x, y in loader:
-                    optimizer.zero_grad()
-                    loss(model(x), y).backward()
-                    optimizer.step()
-        return time.process_time() - start
+            for x, y in loader:
+                optimizer.zero_grad()
+                loss(model(x), y).backward()
+                optimizer.step()
+                yield
+        yield
+
+
+def seconds(data: TensorDataset, mode: str) -> dict[bool, float]:
+    """Of one epoch, by whether it was watched."""
+    runs = {watched: training(data, mode, watched) for watched in (False, True)}
+    for run in runs.values():
+        next(run)
+    spent = dict.fromkeys(runs, 0.0)
+    for turn in range(len(data) // BATCH + 1):
+        for watched in (False, True) if turn % 2 else (True, False):
+            start = time.process_time()
+            next(runs[watched])
+            spent[watched] += time.process_time() - start
+    return spent
 
 
 def main() -> int:
@@ -59,14 +75,11 @@ def main() -> int:
     data = TensorDataset(torch.randn(ROWS, 1, 28, 28), torch.randint(10, (ROWS,)))
     report = Report()
     for mode, name in {"hooks": "flat", "ghost": "ghost"}.items():
-        seconds(TensorDataset(*data[:BATCH]), mode, watched=True)  # pays for the imports
-        pairs = []
-        for turn in range(PAIRS):
-            order = (False, True) if turn % 2 else (True, False)
-            pairs.append({watched: seconds(data, mode, watched) for watched in order})
+        seconds(TensorDataset(*data[:BATCH]), mode)  # pays for the imports
+        pairs = [seconds(data, mode) for _ in range(PAIRS)]
         added = sorted(100 * (pair[True] / pair[False] - 1) for pair in pairs)
         plain = statistics.median(pair[False] for pair in pairs)
-        source = f"{plain:.1f} s a run; pairs from {added[0]:.1f} to {added[-1]:.1f}"
+        source = f"{plain:.1f} s an epoch; pairs from {added[0]:.1f} to {added[-1]:.1f}"
         report.at_most(f"Time added, {name} clipping, %", statistics.median(added), 5, source)
     return report.status
 
