@@ -62,7 +62,7 @@ def position_of(phase: Phase) -> Mixture:
     return Mixture((0.0, 1 / phase.noise_multiplier), (1 - rate, rate), phase.steps)
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=2048)
 def cost_of(steps: Steps) -> Cost:
     sampled: dict[int, Counter[tuple[float, float]]] = defaultdict(Counter)  # by group size
     gaussians, unamplified = [], False

@@ -139,7 +139,7 @@ def lottery(costs: tuple[Cost, ...], delta: float) -> Lottery:
 
 
 # Only a lottery over several outcomes holds a table of its own.
-_alone, _several = lru_cache(maxsize=1024)(Lottery), lru_cache(maxsize=8)(Lottery)
+_alone, _several = lru_cache(maxsize=2048)(Lottery), lru_cache(maxsize=8)(Lottery)
 
 
 def _is_covered(cost: Cost) -> bool:

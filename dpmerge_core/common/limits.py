@@ -5,7 +5,8 @@ from pathlib import Path
 
 from dpmerge_core.common.errors import InputError
 
-MODELS = 64
+MODELS = 1000
+GENERATIONS = 200
 RUNS = 1024
 RECORDS_PER_PERSON = 10_000
 PHASES = 100_000

@@ -2,24 +2,34 @@
 
 import shutil
 import tempfile
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
 
-from dpmerge_core.common import progress, storage
+from dpmerge_core.accounting.figures import DEFAULT_DELTA
+from dpmerge_core.common import storage
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.demos import datasets
 from dpmerge_core.demos.datasets import Data
 from dpmerge_core.ledger.dataset import DEMO
 from dpmerge_core.reading.tables.runs_table import write_runs_table
+from dpmerge_core.training.plan import design
 
 _EPOCHS = 10
 # Raise this when the recipe changes, so that no cache outlives it.
 _RECIPE = 2
+
+
+@dataclass(frozen=True)
+class Planned:
+    name: str
+    epsilon: tuple[float, float]
+    sample_rate: float
+    steps: int
+    learning_rate: float  # of a plain run at ε 1
+    seed: int
 
 
 @dataclass(frozen=True)
@@ -32,9 +42,20 @@ class Demo:
     batch: int = 200
     unit: str = "record"
     group: str | None = None
+    planned: Planned | None = None
 
 
 DEMOS = {
+    "planned": Demo(
+        "A planned run",
+        1.5,
+        {
+            "A": (8.2, 0.3, 613_907_482_256),
+            "B": (2.85, 1.0, 148_375_920_614),
+            "C": (1.1, 2.2, 870_462_315_739),
+        },
+        planned=Planned("Planned run", (0.25, 5), 0.0625, 320, 0.6, 495_120_836_477),
+    ),
     "repeated": Demo(
         "Repeated runs",
         0.5,
@@ -107,60 +128,31 @@ def write_demo(name: str, out: Path) -> None:
 
 
 def _write(demo: Demo, folder: Path) -> None:
+    from dpmerge_core.demos import training
+
     folder.mkdir()
     data, rows = demo.data(), []
-    doing = "Training the demo's models with Opacus. This happens once."
-    for name, (sigma, rate, seed) in progress.track(list(demo.runs.items()), doing):
-        _train(data, demo.batch, sigma, rate, seed, folder / f"{name}.pt")
+    size = len(data.y)
+    shared = {
+        "sampling": "poisson", "max_grad_norm": 1.0, "optimizer": "sgd", "momentum": 0,
+        "dataset": f"{DEMO} ({demo.source})", "dataset_size": size, "unit": demo.unit,
+    }  # fmt: skip
+    if run := demo.planned:
+        plan = design(run.epsilon, DEFAULT_DELTA, run.sample_rate, run.steps, run.learning_rate, 1)
+        stages = {
+            f"step-{end:03}": (stage.steps, stage.noise_multiplier, stage.learning_rate)
+            for end, stage in zip(plan.ends, plan.stages, strict=True)
+        }
+        training.train(data, round(run.sample_rate * size), run.seed, stages, folder)
+        own = {"run_id": run.name, "lr_schedule": "planned", "seed": run.seed}
+        rows += [{"name": name, "file": f"{name}.pt", **own, **shared} for name in stages]
+    steps = _EPOCHS * size // demo.batch
+    for name, (sigma, rate, seed) in demo.runs.items():
+        training.train(data, demo.batch, seed, {name: (steps, sigma, rate)}, folder)
         rows.append({
             "name": name, "file": f"{name}.pt", "noise_multiplier": sigma,
-            "sample_rate": demo.batch / len(data.y), "steps": _EPOCHS * len(data.y) // demo.batch,
-            "sampling": "poisson", "max_grad_norm": 1.0, "learning_rate": rate, "optimizer": "sgd",
-            "momentum": 0, "dataset": f"{DEMO} ({demo.source})", "dataset_size": len(data.y),
-            "unit": demo.unit, "seed": seed,
+            "sample_rate": demo.batch / size, "steps": steps, "learning_rate": rate, "seed": seed,
+            **shared,
         })  # fmt: skip
     write_runs_table(folder / "runs.csv", rows)
     data.validation.to_csv(folder / "validation.csv", index=False, float_format="%.5g")
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """On a busy machine, threads that wait for one another take ten times as long."""
-    import torch
-
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-
-
-def _train(examples: Data, batch: int, sigma: float, rate: float, seed: int, path: Path) -> None:
-    import torch
-    from opacus import PrivacyEngine
-    from torch.utils.data import DataLoader, TensorDataset
-
-    # A generator of the run's own, because the app's other threads share the global one.
-    generator = torch.Generator().manual_seed(seed)
-    model = torch.nn.Linear(examples.x.shape[1], int(examples.y.max()) + 1)
-    for parameter in model.parameters():
-        torch.nn.init.zeros_(parameter)
-    data = TensorDataset(torch.tensor(examples.x), torch.tensor(examples.y).long())
-    # Opacus warns that seeded noise is not secure, which is moot on public data.
-    with warnings.catch_warnings(action="ignore"), _one_thread():
-        engine = PrivacyEngine(accountant="rdp")
-        private, optimizer, loader = engine.make_private(
-            module=model,
-            optimizer=torch.optim.SGD(model.parameters(), lr=rate),
-            data_loader=DataLoader(data, batch_size=batch, generator=generator),
-            noise_multiplier=sigma,
-            max_grad_norm=1.0,
-            noise_generator=generator,
-        )
-        for _ in range(_EPOCHS):
-            for inputs, labels in loader:
-                optimizer.zero_grad()
-                torch.nn.functional.cross_entropy(private(inputs), labels).backward()
-                optimizer.step()
-        engine.save_checkpoint(path=path, module=private, optimizer=optimizer)

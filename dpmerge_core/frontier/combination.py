@@ -1,5 +1,6 @@
 """The LC frontier: weights are chosen on the tuning half, and then measured on all the data."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -17,18 +18,24 @@ from dpmerge_core.portfolio.model import Model
 from dpmerge_core.scoring import Unscorable, compatibility
 from dpmerge_core.scoring.scorer import Scorer
 
-_MOST_EVEN = 26
+_MOST_EVEN, _MOST_SEARCHED = 26, 64
 
 
 @lru_cache(maxsize=4)
 def searches(scorer: Scorer) -> list[Search]:
-    """One for each set of models that can be averaged."""
+    """One for each set of models that can be averaged. Runs are searched by their cuts."""
 
     def epsilon(model: Model) -> float:
         own = own_figure(model, DEFAULT_DELTA).epsilon
         return float("inf") if own is None else own
 
-    groups = _averageable_groups(sorted(scorer.measured(), key=epsilon))
+    scores = scorer.measured()
+    alone = [row.models[0] for row in scorer.portfolio.series if not row.is_run]
+    models = sorted((model for model in alone if model in scores), key=epsilon)
+    # Of too many, the best at each level of ε.
+    size = math.ceil(len(models) / _MOST_SEARCHED) or 1
+    levels = (models[at : at + size] for at in range(0, len(models), size))
+    groups = _averageable_groups([max(level, key=lambda m: scores[m].value) for level in levels])
     return [Search(scorer, group) for group in groups]
 
 

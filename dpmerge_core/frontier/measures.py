@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,10 +11,10 @@ from dpmerge_core.accounting.cost import Cost
 from dpmerge_core.accounting.figures import EpsilonBounds
 from dpmerge_core.accounting.profiles import Floats
 from dpmerge_core.common.display import show_epsilon, show_risk, show_share
-from dpmerge_core.merging.certified import attack_profile, certified_figure
-from dpmerge_core.merging.merge import Merge
+from dpmerge_core.merging.certified import attack_profile, certified_figure, own_figure
+from dpmerge_core.merging.merge import Merge, merge_of
 from dpmerge_core.merging.pooled import stepwise_figure
-from dpmerge_core.portfolio.model import Portfolio
+from dpmerge_core.portfolio.model import Model, Portfolio
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,13 @@ class Epsilon:
             pooled = stepwise_figure(portfolio, merge, figure, self.delta)
             figure = figure if pooled.epsilon is None else pooled
         return self._value(figure)
+
+    @property
+    def certified(self) -> "Epsilon":
+        return replace(self, basis="certified")
+
+    def of_model(self, portfolio: Portfolio, model: Model) -> float:
+        return self._value(own_figure(model, self.delta))
 
     def of_cost(self, cost: Cost) -> float:
         return self._value(figures.of_costs([cost], [1.0], self.delta))
@@ -73,6 +80,13 @@ class HitRate:
         if not certified_figure(portfolio, merge, self.delta).finite:
             return math.inf
         return risk.hit_rate(attack_profile(portfolio, merge), self.false_alarms)
+
+    @property
+    def certified(self) -> "HitRate":
+        return self
+
+    def of_model(self, portfolio: Portfolio, model: Model) -> float:
+        return self.of(portfolio, merge_of(portfolio, "lc", {model: 1.0}))
 
     def of_cost(self, cost: Cost) -> float:
         return risk.hit_rate(risk.deltas([cost], [1.0]), self.false_alarms)

@@ -1,17 +1,26 @@
-"""The noise that a new run would need to meet a limit by itself."""
+"""What training again would take, and what it would probably score."""
 
 import math
 from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
 
 from scipy import optimize
 
 from dpmerge_core.accounting.cost import cost_of
-from dpmerge_core.common.display import round_up
+from dpmerge_core.common.display import listing, round_up
 from dpmerge_core.frontier.measures import Measure
+from dpmerge_core.merging.certified import own_figure
 from dpmerge_core.portfolio.model import Model
+from dpmerge_core.scoring import scores
+from dpmerge_core.scoring.metrics import Metric
+from dpmerge_core.scoring.scorer import Scorer
+from dpmerge_core.scoring.scores import Score
 from dpmerge_core.steps import Phase, Run, RunOfModel
 
 _LEAST_NOISE, _MOST_NOISE = 0.05, 1e7
+_LEAST_RANGE = 1.1
+_WORTH = 5  # least gains: half a point of accuracy
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,83 @@ class NewRun:
             f"step{'s' * (self.steps > 1)}{', shuffled' * self.shuffled}"
         )
         return f"A new run ({how}) would need σ {self.noise_multiplier:g}."
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The score of a new run at `epsilon`, read off between two of the portfolio's finished runs."""
+
+    epsilon: float
+    delta: float
+    score: Score
+    between: tuple[Model, ...]
+    metric: Metric
+
+    def beats(self, score: Score) -> bool:
+        """By more than the validation noise, and by enough to be worth a new run."""
+        gain = scores.gain(self.score, score)
+        return gain.value > max(gain.margin or 0.0, _WORTH * self.metric.least_gain(score.value))
+
+    @property
+    def plan(self) -> dict[str, Any] | None:
+        """Arguments for `dpmerge.plan`, from the nearest plain run that states them."""
+        for model in self.between:
+            run, rate = model.run, model.training.learning_rate
+            constant = (model.training.lr_schedule or "constant").casefold() == "constant"
+            if run and len(run.phases) == 1 and rate and constant and run.group == 1:
+                tuned_at = own_figure(model, self.delta).epsilon or 0.0
+                return {
+                    "epsilon": (float(f"{self.epsilon / 2:.3g}"), float(f"{self.epsilon * 2:.3g}")),
+                    "delta": self.delta,
+                    "sample_rate": run.phases[0].sample_rate,
+                    "steps": run.length,
+                    "learning_rate": rate,
+                    "tuned_at": round_up(tuned_at, 3),
+                }
+        return None
+
+    def sentence(self, score: Score | None) -> str:
+        shown = self.metric.show(self.score.value)
+        basis = f"an estimate, from {listing(model.name for model in self.between)}"
+        if score and self.beats(score):
+            return f"Retraining at ε {self.epsilon:g} would probably win: about {shown} ({basis})."
+        return f"Retraining at ε {self.epsilon:g} would score about {shown} ({basis})."
+
+    def to_json(self, score: Score | None) -> dict[str, Any]:
+        return {
+            "estimate": self.metric.sign * self.score.value,
+            "between": [model.name for model in self.between],
+            "would_win": bool(score and self.beats(score)),
+            "plan": self.plan,
+        }
+
+
+def finished_runs(scorer: Scorer, delta: float) -> list[tuple[float, Model]]:
+    """Each run's ε, rising, with the best finished run so far. Empty unless they span a range."""
+    portfolio, singles = scorer.portfolio, scorer.singles()
+    last = {m.run.key: m for m in sorted(portfolio.models, key=lambda m: m.length) if m.run}
+    priced = [(own_figure(m, delta).epsilon or 0.0, m) for m in last.values() if m in singles]
+    priced.sort(key=lambda pair: (pair[0], -singles[pair[1]].value))
+    usable = [(epsilon, model) for epsilon, model in priced if 0 < epsilon < math.inf]
+    found: list[tuple[float, Model]] = []
+    for epsilon, model in usable:
+        if not found or singles[model].value > singles[found[-1][1]].value:
+            found.append((epsilon, model))
+    if found and usable[-1][0] > found[-1][0]:
+        found.append((usable[-1][0], found[-1][1]))
+    return found if found and found[-1][0] > _LEAST_RANGE * found[0][0] else []
+
+
+def estimate(scorer: Scorer, epsilon: float, delta: float) -> Estimate | None:
+    """Linear in log ε. There is none outside the range of the runs."""
+    for (low, lower), (high, upper) in pairwise(finished_runs(scorer, delta)):
+        if low <= epsilon <= high:
+            share = math.log(epsilon / low) / math.log(high / low)
+            ends = [scorer.single(lower), scorer.single(upper)]
+            nearest = dict.fromkeys((lower, upper) if share < 0.5 else (upper, lower))
+            score = scores.expected(ends, [1 - share, share])
+            return Estimate(epsilon, delta, score, tuple(nearest), scorer.metric)
+    return None
 
 
 def new_run(like: Model | None, measure: Measure, limit: float) -> NewRun:

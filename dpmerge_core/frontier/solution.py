@@ -6,11 +6,12 @@ from typing import Any
 from dpmerge_core.accounting.figures import json_epsilon
 from dpmerge_core.common.display import listing, show_epsilon
 from dpmerge_core.frontier.measures import Measure
-from dpmerge_core.frontier.retraining import NewRun
+from dpmerge_core.frontier.retraining import Estimate, NewRun
 from dpmerge_core.merging.certified import own_figure
 from dpmerge_core.merging.evaluation import Evaluation
 from dpmerge_core.merging.merge import Merge
 from dpmerge_core.portfolio.model import Model
+from dpmerge_core.scoring import scores
 from dpmerge_core.scoring.scorer import Scorer
 from dpmerge_core.scoring.scores import Score
 
@@ -31,6 +32,7 @@ class Solution:
     held_out: Score | None = None
     gain: Score | None = None  # over the best single model, on the held-out half if there is one
     within_noise: bool = False
+    retraining: Estimate | None = None
 
     @property
     def merge(self) -> Merge | None:
@@ -38,7 +40,14 @@ class Solution:
 
     @property
     def message(self) -> str:
-        return " ".join(filter(None, [*self._answer(), str(self.new_run)]))
+        return " ".join([self.summary, str(self.new_run)])
+
+    @property
+    def summary(self) -> str:
+        """The message, less the noise that a new run would need."""
+        score = self.evaluation.score if self.evaluation else None
+        again = self.retraining and self.retraining.sentence(score)
+        return " ".join(filter(None, [*self._answer(), again]))
 
     def _answer(self) -> list[str]:
         if self.evaluation is None:
@@ -46,7 +55,7 @@ class Solution:
                 "No model has both an ε and a score. Add validation data, or an accuracy column."
             ]
         models, _ = self.evaluation.merge.chosen(self.evaluation.portfolio)
-        names = listing(model.name for model in models)
+        names = listing(self.evaluation.merge.parts(self.evaluation.portfolio))
         doing = "Average" if self.evaluation.merge.method == "lc" else "Pick at random between"
         doing = f"Ship {names} unmerged" if len(models) == 1 else f"{doing} {names}"
         price, certified = self.measure.show(self.price), self.evaluation.certified.epsilon
@@ -65,23 +74,16 @@ class Solution:
         metric, single = self.scorer.metric, self.best_single
         if alone:
             return "No merge is measurably better." * (self.reachable and self.required is None)
-        if self.held_out:
-            rows = len(self.scorer.halves[1])
-            scored = (
-                f"On {rows:,} rows that did not choose the weights, it scores "
-                f"{metric.show(self.held_out.value)}"
-            )
-        else:
-            assert self.evaluation and self.evaluation.score
-            scored = f"It scores {metric.show(self.evaluation.score.value)}"
-        if single is None or self.gain is None:
+        assert self.evaluation and self.evaluation.score
+        score = self.evaluation.score
+        scored = f"It scores {metric.show(score.value)}"
+        if single is None:
             return f"{scored}. No single model is that private."
-        doubt = " That is no gain beyond the validation noise"
+        where = "On the rows that did not choose the weights, that" if self.held_out else "That"
+        doubt = f" {where} is no gain beyond the noise"
         doubt += f", so {single.name} alone would do." if self.required is None else "."
-        return (
-            f"{scored}: {metric.show_gain(self.gain)} against {single.name} "
-            f"alone.{doubt * self.within_noise}"
-        )
+        gain = metric.show_gain(scores.gain(score, self.scorer.single(single)))
+        return f"{scored}: {gain} against {single.name} alone.{doubt * self.within_noise}"
 
     def to_json(self) -> dict[str, Any]:
         metric, single = self.scorer.metric, self.best_single
@@ -104,5 +106,8 @@ class Solution:
                 "margin": self.gain.margin,
                 "within_noise": self.within_noise,
             },
+            "retraining": self.retraining and self.retraining.to_json(
+                self.evaluation.score if self.evaluation else None
+            ),
             "new_run": {key: json_epsilon(value) for key, value in asdict(self.new_run).items()},
         }  # fmt: skip

@@ -1,20 +1,28 @@
 """The best merge within a limit, or the most private one that reaches a score."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
-from dpmerge_core.frontier import Point, combination, retraining, selection
-from dpmerge_core.frontier.measures import Measure
+from dpmerge_core.frontier import (
+    Point,
+    combination,
+    cuts,
+    joint,
+    pareto,
+    pruning,
+    retraining,
+    selection,
+)
+from dpmerge_core.frontier.measures import Epsilon, Measure
 from dpmerge_core.frontier.solution import Solution
-from dpmerge_core.merging.evaluation import evaluate, score_of
-from dpmerge_core.merging.merge import Merge
+from dpmerge_core.merging.evaluation import best_of, evaluate, score_of
+from dpmerge_core.merging.merge import Merge, merge_of
 from dpmerge_core.portfolio.model import Model
 from dpmerge_core.scoring import Unscorable, scores
 from dpmerge_core.scoring.scorer import Scorer
 from dpmerge_core.scoring.scores import Score
-
-# A gain below this is none, even where the table gives no interval.
-_LEAST_GAIN = 0.001
 
 
 def most_accurate(
@@ -24,7 +32,7 @@ def most_accurate(
     point = _best(scorer, measure, limit, method)
     if reachable := point is not None:
         return _solution(scorer, measure, point, limit, method, reachable=reachable)
-    nearest = min(_known(scorer, measure, method), key=lambda p: p.price, default=None)
+    nearest = min(known(scorer, measure, method), key=lambda p: p.price, default=None)
     return _solution(scorer, measure, nearest, limit, method, reachable=False)
 
 
@@ -32,13 +40,13 @@ def most_private(
     scorer: Scorer, measure: Measure, score: float, method: str | None = None
 ) -> Solution:
     """`score` is in the metric's own terms: an accuracy to reach, or an RMSE to stay under."""
-    wanted, known = scorer.metric.sign * score - 1e-12, _known(scorer, measure, method)
-    enough = [point for point in known if point.score >= wanted]
-    if not enough and known:
+    wanted, points = scorer.metric.sign * score - 1e-12, known(scorer, measure, method)
+    enough = [point for point in points if point.score >= wanted]
+    if not enough and points:
         # The sweep is coarser than the search.
-        enough = [p for p in [_best(scorer, measure, 1e9, method)] if p and p.score >= wanted]
+        enough = [p for p in [_best(scorer, measure, 1e9, method, wanted)] if p and p.score >= wanted]
     if not enough:
-        nearest = max(known, key=lambda point: (point.score, -point.price), default=None)
+        nearest = max(points, key=lambda point: (point.score, -point.price), default=None)
         limit = nearest.price if nearest else 1.0
         return replace(
             _solution(scorer, measure, nearest, limit, method, reachable=False), required=score
@@ -47,21 +55,43 @@ def most_private(
     if method != "lc":
         point = min([point, *_least_selection(scorer, measure, wanted)], key=lambda p: p.price)
     if method != "rs" and measure.basis == "stepwise":
-        low = max((p.price for p in known if p.price < point.price), default=point.price)
+        low = max((p.price for p in points if p.price < point.price), default=point.price)
         for _ in range(3 if low < point.price else 0):
-            found = _best(scorer, measure, middle := (low + point.price) / 2, "lc")
+            found = _best(scorer, measure, middle := (low + point.price) / 2, "lc", wanted)
             low, point = (low, found) if found and found.score >= wanted else (middle, point)
+    point = pruning.pruned(scorer, measure, point, wanted)
     return replace(
         _solution(scorer, measure, point, point.price, method, reachable=True), required=score
     )
 
 
-def _known(scorer: Scorer, measure: Measure, method: str | None) -> list[Point]:
-    return (selection.singles if method == "rs" else combination.frontier)(scorer, measure)
+def known(scorer: Scorer, measure: Measure, method: str | None) -> list[Point]:
+    """The merges that the plot shows, and the runs' checkpoints. RS adds only lotteries."""
+    alone = [*selection.singles(scorer, measure), *selection.checkpoints(scorer, measure)]
+    if method == "rs":
+        return pareto(alone)
+    lines = [combination.frontier(scorer, measure), joint.line(scorer, measure)]
+    return pareto(chain(alone, *lines, *cuts.lines(scorer, measure).values()))
+
+
+def quick_choice(scorer: Scorer, measure: Measure, limit: float, method: str) -> Point | None:
+    """The best of what is known already, or else the most private. Quick enough for a drag."""
+    points = known(scorer, measure, method)
+    found = _thriftiest(scorer, [point for point in points if point.price <= limit])
+    if method == "rs" and found and (lottery := selection.best(scorer, measure, limit)):
+        found = _thriftiest(scorer, [found, lottery])
+    return found or next(iter(points), None)
+
+
+def _thriftiest(scorer: Scorer, points: Sequence[Point]) -> Point | None:
+    """The most private of those that no other beats by enough to earn its ε."""
+    enough = scorer.metric.as_good_as(max((point.score for point in points), default=0.0))
+    good = (point for point in points if point.score >= enough)
+    return min(good, key=lambda point: (point.price, -point.score), default=None)
 
 
 def _least_selection(scorer: Scorer, measure: Measure, wanted: float) -> list[Point]:
-    enough = [p.price for p in selection.singles(scorer, measure) if p.score >= wanted]
+    enough = [p.price for p in known(scorer, measure, "rs") if p.score >= wanted]
     low, high, found = 0.0, min(enough, default=0.0), []
     while high - low > 1e-4 * high:
         point = selection.best(scorer, measure, middle := (low + high) / 2)
@@ -73,26 +103,36 @@ def _least_selection(scorer: Scorer, measure: Measure, wanted: float) -> list[Po
 
 
 def _best_single(scorer: Scorer, measure: Measure, limit: float) -> Point | None:
-    within = (point for point in selection.singles(scorer, measure) if point.price <= limit)
-    return max(within, key=lambda point: (point.score, -point.price), default=None)
+    portfolio = scorer.portfolio
+    if not (found := best_of(scorer, lambda model: measure.of_model(portfolio, model) <= limit)):
+        return None
+    model, score = found
+    merge = merge_of(portfolio, "lc", {model: 1.0})
+    return Point(measure.of_model(portfolio, model), score.value, merge)
 
 
-def _best(scorer: Scorer, measure: Measure, limit: float, method: str | None) -> Point | None:
-    best = single = _best_single(scorer, measure, limit)
+def _best(
+    scorer: Scorer, measure: Measure, limit: float, method: str | None, wanted: float | None = None
+) -> Point | None:
+    """With a score that is `wanted`, nothing is given up that would reach it."""
+    single = _best_single(scorer, measure, limit)
+    found = [single, *(p for p in selection.singles(scorer, measure) if p.price <= limit)]
     if method != "lc" and single and (lottery := selection.best(scorer, measure, limit)):
         # A lottery risks an over-target model, so unasked it must gain more than the noise.
-        noise = max(score_of(scorer, single.merge).margin or 0.0, _LEAST_GAIN)
-        best = lottery if lottery.score - single.score > (0 if method else noise) else single
-    for search in combination.searches(scorer) if method != "rs" else ():
-        found = search.best(measure, limit)
-        if found and max(found.merge.weights) < 1:
-            ours = _on_half(scorer, found.merge, 0)
-            theirs = best and _on_half(scorer, best.merge, 0)
-            if not ours or not theirs or ours.value > theirs.value:
-                average = Point(found.price, score_of(scorer, found.merge).value, found.merge)
-                # Unasked, it is not offered where the screen would show it to be the worse one.
-                best = average if method or not best or average.score > best.score else best
-    return best
+        noise = 0.0 if method else score_of(scorer, single.merge).margin or 0.0
+        found += [lottery] * (lottery.score - single.score > noise)
+    if method != "rs":
+        runs = [cuts.of(scorer, row) for row in scorer.portfolio.series if row.is_run]
+        found += [cuts.best(run, measure, limit) for run in runs]
+        tuned = [search.best(measure, limit) for search in combination.searches(scorer)]
+        for one in filter(None, [*tuned, joint.best(scorer, measure, limit)]):
+            measured = replace(one, score=score_of(scorer, one.merge).value)
+            found += [measured, pruning.pruned(scorer, measure, measured)]
+    points = [point for point in found if point]
+    if wanted is not None and (enough := [point for point in points if point.score >= wanted]):
+        return min(enough, key=lambda point: point.price)
+    chosen = _thriftiest(scorer, points)
+    return chosen and pruning.pruned(scorer, measure, chosen)
 
 
 def _on_half(scorer: Scorer, merge: Merge, half: int) -> Score | None:
@@ -129,8 +169,9 @@ def _solution(
     if alone:
         merge = Merge(method or "lc", merge.weights)
     evaluation = evaluate(portfolio, merge, delta=measure.delta, validation=scorer.validation)
+    assert evaluation.score
     held_out = _on_half(scorer, merge, 1) if merge.method == "lc" and not alone else None
-    ours = held_out or score_of(scorer, merge)
+    ours = held_out or evaluation.score
     theirs = single and (
         _on_half(scorer, single.merge, 1) if held_out else score_of(scorer, single.merge)
     )
@@ -139,11 +180,14 @@ def _solution(
     if gain and theirs:
         noise = max(
             (theirs if merge.method == "rs" else gain).margin or 0.0,
-            _LEAST_GAIN * scorer.metric.percent,
+            scorer.metric.least_gain(theirs.value),
         )
+    retrained = None
+    if isinstance(measure, Epsilon) and reachable:
+        retrained = retraining.estimate(scorer, limit, measure.delta)
     return replace(
         found, evaluation=evaluation, price=point.price, held_out=held_out, gain=gain,
-        within_noise=bool(gain and gain.value <= noise),
+        within_noise=bool(gain and gain.value <= noise), retraining=retrained,
     )  # fmt: skip
 
 

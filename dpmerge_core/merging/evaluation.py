@@ -1,6 +1,7 @@
 """Everything that is said about one merge: its ε, its accuracy, and what they assume."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -208,12 +209,18 @@ def score_of(scorer: Scorer, merge: Merge) -> Score:
 
 
 def best_single(scorer: Scorer, target: float, delta: float) -> tuple[Model, Score] | None:
-    within = [
-        (model, score)
-        for model, score in scorer.singles().items()
-        if own_figure(model, delta).within(target)
-    ]
-    return max(within, key=lambda pair: pair[1].value, default=None)
+    def fits(model: Model) -> bool:
+        return own_figure(model, delta).within(target)
+
+    return best_of(scorer, fits)
+
+
+def best_of(scorer: Scorer, fits: Callable[[Model], bool]) -> tuple[Model, Score] | None:
+    """The best model that fits. Of equals, a run's earliest."""
+    singles, rows = scorer.singles(), scorer.portfolio.series
+    within = [m for row in rows for m in row.models[: row.count_within(fits)] if m in singles]
+    ranked = sorted(within, key=lambda model: -singles[model].value)
+    return next(((model, singles[model]) for model in ranked if fits(model)), None)
 
 
 def _delta_warnings(models: list[Model], delta: float) -> list[Notice]:

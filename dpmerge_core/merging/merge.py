@@ -65,13 +65,25 @@ class Merge:
         return tuple(m for m, _ in pairs), tuple(w for _, w in pairs)
 
     def describe(self, portfolio: Portfolio) -> str:
-        models, weights = self.chosen(portfolio)
+        models, _ = self.chosen(portfolio)
         if len(models) == 1:
             return f"{models[0].name}, unmerged"
-        parts = listing(
-            (f"{m.name} {show_share(w)}" for m, w in zip(models, weights, strict=True)), 8
-        )
-        return f"{'The average of' if self.method == 'lc' else 'A random pick of'} {parts}"
+        parts = self.parts(portfolio)
+        if len(parts) == 1:
+            return f"The average of {next(iter(parts))}"
+        named = listing((f"{name} {show_share(share)}" for name, share in parts.items()), 8)
+        return f"{'The average of' if self.method == 'lc' else 'A random pick of'} {named}"
+
+    def parts(self, portfolio: Portfolio) -> dict[str, float]:
+        """The weights by name, with the averaged checkpoints of a run as one."""
+        weights, found = dict(zip(*self.chosen(portfolio), strict=True)), {}
+        for row, models in portfolio.by_series(weights).items():
+            if self.method == "lc" and len(models) > 1:
+                name = f"{len(models)} checkpoints of {row.name} up to step {models[-1].length:,}"
+                found[name] = min(math.fsum(weights[model] for model in models), 1.0)
+            else:
+                found |= {model.name: weights[model] for model in models}
+        return found
 
 
 def merge_of(portfolio: Portfolio, method: str, weights: dict[Model, float]) -> Merge:

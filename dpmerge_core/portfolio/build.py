@@ -60,9 +60,9 @@ def build(read: Sequence[ModelFiles], notices: Sequence[Notice] = ()) -> Draft:
     for name in resolved:
         with attempt(name):
             family.link(name)
-    for name in family.linked:
-        with attempt(name):
-            family.check_run(name)
+    for names in family.runs():
+        for name, fault in family.faults(names).items():
+            problems.setdefault(name, fault)
     for name, linked in family.linked.items():
         if faulty := problems.keys() & set(linked.ancestors):
             problems.setdefault(name, f"{where[name]}: fix its ancestor {min(faulty)} first.")

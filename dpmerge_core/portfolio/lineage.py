@@ -1,8 +1,11 @@
 """Which steps models share: checkpoints of one run, and parents."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain, combinations, pairwise, product
 
+from dpmerge_core.common import limits
 from dpmerge_core.common.display import listing, quoted
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.portfolio.describing import describe_phases
@@ -46,6 +49,11 @@ class Family:
             raise InputError(
                 f"{self.where[path[0]]}: the parents form a circle "
                 f"({' → '.join((*path, name))}). Correct the parent column."
+            )
+        if len(path) > limits.GENERATIONS:
+            raise InputError(
+                f"{self.where[path[0]]}: over {limits.GENERATIONS} of its ancestors are listed "
+                "below it. List each parent before its children."
             )
         if name not in self.linked:
             parent = self._parent(name)
@@ -138,40 +146,53 @@ class Family:
             return (Run(StatisticsOfModel(name), (Phase(0.0, 1.0, 1),)),)
         return ()
 
-    def check_run(self, name: str) -> None:
+    def runs(self) -> list[list[str]]:
+        """The names of each run's checkpoints."""
+        found = defaultdict(list)
+        for name, linked in self.linked.items():
+            if linked.run:
+                found[linked.run.key].append(name)
+        return list(found.values())
+
+    def faults(self, names: Sequence[str]) -> dict[str, str]:
         """Checkpoints of one run must tell one story, or none of them can be believed."""
-        mine = self.linked[name]
-        for other, theirs in self.linked.items():
-            if other == name or not (mine.run and theirs.run) or mine.run.key != theirs.run.key:
-                continue
-            shorter, longer = sorted((mine.run, theirs.run), key=lambda run: run.length)
+        for first, second, fault in chain(self._breaks(names), self._unlike(names)):
+            return {
+                name: f"{self.where[name]}: {listing([first, second])} share a run_id, but "
+                f"{fault}. Give separate runs separate run_ids, or correct the metadata."
+                for name in names
+            }
+        return {}
+
+    def _breaks(self, names: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+        """In this order, what holds between neighbours holds between all."""
+        runs = {name: run for name in names if (run := self.linked[name].run)}
+        order = sorted(runs, key=lambda name: (runs[name].length, name not in self.checkpoints))
+        for first, second in pairwise(order):
+            shorter, longer = runs[first], runs[second]
             if not is_prefix(shorter.phases, longer.phases) or shorter.shuffled != longer.shuffled:
                 fault = "neither history is the start of the other, or their sampling differs"
-            elif _before(mine) != _before(theirs):
-                fault = "their parents differ"
-            elif shorter.length == longer.length and self._differ(name, other):
-                fault = "their weights differ after the same number of steps"
-            elif setting := self._unlike(name, other):
-                fault = f"their {setting}"
-            else:
-                continue
-            raise InputError(
-                f"{self.where[name]}: {listing([name, other])} share a run_id, but {fault}. "
-                "Give separate runs separate run_ids, or correct the metadata."
-            )
+                yield first, second, fault
+            if _before(self.linked[first]) != _before(self.linked[second]):
+                yield first, second, "their parents differ"
+            if shorter.length == longer.length and self._differ(first, second):
+                yield first, second, "their weights differ after the same number of steps"
 
-    def _unlike(self, first: str, second: str) -> str:
+    def _unlike(self, names: Sequence[str]) -> Iterator[tuple[str, str, str]]:
         """A sweep's id is easily taken for a run's. Separate runs show in their settings."""
-        ours, theirs = self.resolved[first].training, self.resolved[second].training
-        if first == theirs.parent or second == ours.parent:
-            return ""
-        both = ours.stated().keys() & theirs.stated().keys()
-        differ = [column for column in both if getattr(ours, column) != getattr(theirs, column)]
-        if keys := sorted({"seed", "max_grad_norm", "optimizer"} & {*differ}):
-            return f"{keys[0]} differs"
-        if "learning_rate" in differ and not (ours.lr_schedule or theirs.lr_schedule):
-            return "learning_rate differs, and no lr_schedule says that it changed within the run"
-        return ""
+        trainings = {name: self.resolved[name].training for name in names}
+        for column in ("max_grad_norm", "optimizer", "seed", "learning_rate"):
+            holders, fault = defaultdict(list), f"their {column} differs"
+            for name, training in trainings.items():
+                scheduled = column == "learning_rate" and training.lr_schedule
+                if (value := getattr(training, column)) is not None and not scheduled:
+                    holders[value].append(name)
+            if column == "learning_rate":
+                fault += ", and no lr_schedule says that it changed within the run"
+            for ours, theirs in combinations(holders.values(), 2):
+                for first, second in product(ours, theirs):
+                    if first != trainings[second].parent and second != trainings[first].parent:
+                        yield first, second, fault
 
     def _differ(self, first: str, second: str) -> bool:
         prints = {c.fingerprint for n in (first, second) if (c := self.checkpoints.get(n))}

@@ -11,6 +11,7 @@ from dpmerge_core.common.display import listing
 from dpmerge_core.common.errors import Notice
 from dpmerge_core.formats import recorder
 from dpmerge_core.portfolio.metadata import Training
+from dpmerge_core.portfolio.series import Series, series_of
 from dpmerge_core.portfolio.units import same_unit
 from dpmerge_core.reading.checkpoints.checkpoint_info import Checkpoint
 from dpmerge_core.reading.factories import Factory
@@ -48,6 +49,11 @@ class Model:
         return self.checkpoint.fingerprint
 
     @property
+    def length(self) -> int:
+        """The steps of its own run."""
+        return self.run.length if self.run else 0
+
+    @property
     def recorded(self) -> bool:
         """Whether the recorder drew its run_id. One that a person chose may be a sweep's."""
         return recorder.is_run_id(self.training.run_id)
@@ -74,6 +80,21 @@ class Portfolio:
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(model.name for model in self.models)
+
+    @cached_property
+    def series(self) -> tuple[Series, ...]:
+        return series_of(self.models)
+
+    @cached_property
+    def _series_of(self) -> dict[Model, Series]:
+        return {model: series for series in self.series for model in series.models}
+
+    def by_series(self, models: Iterable[Model]) -> dict[Series, list[Model]]:
+        """These models by their rows, each row's in the order of their steps."""
+        found = defaultdict(list)
+        for model in models:
+            found[self._series_of[model]].append(model)
+        return {row: sorted(held, key=lambda one: one.length) for row, held in found.items()}
 
     @property
     def protected(self) -> str:

@@ -5,12 +5,13 @@ start plus pure noise. With one seed the start and the noise's direction are sha
 sums of different runs lie on a line.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import combinations
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.spatial import distance
 
 from dpmerge_core.common.display import listing
 from dpmerge_core.common.errors import Notice
@@ -37,7 +38,8 @@ def shared_by(
         for seed in seeds.digests_in(training) if hidden else plain:
             by_seed[seed].add(name)
     by_weights: list[set[str]] = []
-    for found in shared_noise_groups({n: one for n, one in checkpoints.items() if n in runs}):
+    trained = {name: one for name, one in checkpoints.items() if name in runs}
+    for found in shared_noise_groups(trained) if len({runs[name] for name in trained}) > 1 else ():
         joined = set(found).union(*(group for group in by_weights if group & found))
         by_weights = [*(group for group in by_weights if not group & found), joined]
     told: list[set[str]] = []
@@ -82,12 +84,14 @@ def _aligned(sums: NDArray[np.float64], error: float) -> Iterator[tuple[int, ...
     # The origin is the start of runs that began at zero: with it, two runs make a line.
     points = np.vstack([sums, np.zeros(sums.shape[1])])
     origin = len(sums)
-    apart = np.array([np.linalg.norm(points - point, axis=1) for point in points]).tolist()
-    for i, j in combinations(range(origin), 2):
-        if apart[i][j] <= error / 100 and apart[i][origin] > 10 * error:
-            yield i, j
-    for trio in combinations(range(len(points)), 3):
-        a, b, c = sorted(apart[i][j] for i, j in combinations(trio, 2))
-        # The sine of the widest angle. Sides near round-off have no direction.
-        if a > error and 1 - ((a * a + b * b - c * c) / (2 * a * b)) ** 2 < _STRAIGHT**2:
-            yield tuple(index for index in trio if index != origin)
+    apart = distance.squareform(distance.pdist(points))
+    equal = (apart[:origin, :origin] <= error / 100) & (apart[:origin, origin] > 10 * error)
+    yield from (tuple(np.flatnonzero(row).tolist()) for row in equal.T if row.sum() > 1)
+    # Sides near round-off have no direction.
+    apart[apart <= error] = np.nan
+    squares, straight = apart**2 / 2, math.sqrt(1 - _STRAIGHT**2)
+    for middle, (arms, halves) in enumerate(zip(apart, squares, strict=True)):
+        # The law of cosines, for every two points on either side of this one.
+        opposite = squares - halves - halves[:, None] > np.outer(arms * straight, arms)
+        if len(ends := np.flatnonzero(opposite.any(axis=0))):
+            yield tuple(index for index in (middle, *ends.tolist()) if index != origin)

@@ -98,6 +98,14 @@ class Metric:
     def show(self, value: float) -> str:
         return f"{value:.1%}" if self.percent else f"{self.sign * value:#.4g}".rstrip(".")
 
+    def least_gain(self, score: float) -> float:
+        """A gain below this earns no ε: 0.1 points, or a thousandth of an error."""
+        return 0.001 * (1 if self.sign > 0 else abs(score))
+
+    def as_good_as(self, score: float) -> float:
+        """The least score that `score` does not beat by the least gain."""
+        return score - self.least_gain(score) * (1 - 1e-6)
+
     def show_size(self, difference: float) -> str:
         """Percentage points, or the metric's own unit."""
         return f"{100 * abs(difference):.1f}" if self.percent else f"{abs(difference):.2g}"

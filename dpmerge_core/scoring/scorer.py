@@ -1,6 +1,6 @@
 """Scores single models and averages on the validation data, and remembers the results."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from dpmerge_core.common import progress
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.portfolio.model import Model, Portfolio
 from dpmerge_core.reading.validation.examples import Validation
@@ -71,16 +72,20 @@ class Scorer:
             return Score(stated)
         raise type(found)(*found.args)
 
-    def singles(self) -> dict[Model, Score]:
-        """The models that have a score."""
+    @cached_property
+    def _scored(self) -> tuple[dict[Model, Score], dict[Model, Score]]:
         found = {}
-        for model in self.portfolio.models:
+        for model in progress.track(self.portfolio.models, "Scoring the models…"):
             with suppress(Unscorable, InputError):
                 found[model] = self.single(model)
-        return found
+        return found, {m: score for m, score in found.items() if score.influence is not None}
 
-    def measured(self) -> dict[Model, Score]:
-        return {m: score for m, score in self.singles().items() if score.influence is not None}
+    def singles(self) -> Mapping[Model, Score]:
+        """The models that have a score."""
+        return self._scored[0]
+
+    def measured(self) -> Mapping[Model, Score]:
+        return self._scored[1]
 
     def misfits(self) -> list[InputError]:
         """How the validation data fails to fit some of the models."""

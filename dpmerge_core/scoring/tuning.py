@@ -21,10 +21,10 @@ _BLOCK = 2**19
 class Tuner:
     """Its rows are the tuning half, or the start of it where the network is slow."""
 
-    def __init__(self, scorer: Scorer, models: Sequence[Model]) -> None:
+    def __init__(self, scorer: Scorer, models: Sequence[Model], most_averaged: int = 0) -> None:
         self.scorer, self.models = scorer, tuple(models)
         runner, tuning = scorer.runner(models), scorer.halves[0]
-        fixed, each = runner.effort(models)
+        fixed, each = runner.effort(models[: most_averaged or None])
         self.rows = tuning[: int(np.clip(_SECONDS_A_TRY / each, _FEWEST_ROWS, _MOST_ROWS))]
         # An estimate from sizes alone, so that a search gives one answer on any machine.
         self.seconds_a_try = fixed + each * len(self.rows)
