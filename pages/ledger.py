@@ -50,7 +50,8 @@ with left:
 
 with right:
     st.subheader("What comes next", anchor=False)
-    settings = weights.settings_for(space, portfolio) if portfolio.models and name == own else None
+    ours = portfolio.models and name == own
+    settings = weights.settings_for(space, loaded.scorer) if ours else None
     merge = settings and weights.merge_from(settings, portfolio)
     chosen = merge.chosen(portfolio)[0] if merge else ()
     if merge and settings and all(model.file for model in chosen):

@@ -17,7 +17,7 @@ with (status := page.container(gap=None)):
     space = state.workspace()
     loaded = state.load(space)
     words.needs_models(loaded)
-    settings = weights.settings_for(space, loaded.portfolio)
+    settings = weights.settings_for(space, loaded.scorer)
 
 left, right = page.columns([3.1, 8], gap="medium")
 with left.container(gap="xsmall"):
@@ -88,7 +88,7 @@ with right.container(gap="xsmall"):
             count = f"{len(warnings)} warning{'s' * (len(warnings) > 1)} below"
             st.badge(count, icon=":material/warning:", color="orange")
         if loaded.scorer.singles():
-            st.caption("Click a point to load its weights. Drag to zoom.", width="content")
+            st.caption("Click a point to load it. Drag the target, or a box to zoom.", width="content")
         if space.state.source != OWN and not space.state.presenting:
             st.caption(words.demo_note(space.state.source), width="content")
             st.page_link("pages/models.py", label=":small[:blue[Use your own models]]")

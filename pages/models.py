@@ -64,7 +64,7 @@ if loaded.portfolio.models:
         model_table.warnings(loaded)
         family_tree.tree(loaded.portfolio, delta)
         family_tree.skipping(loaded.portfolio, delta)
-        with st.expander("What was assumed", expanded=len(loaded.portfolio.models) <= 4):
+        with st.expander("What was assumed", expanded=len(loaded.portfolio.series) <= 4):
             model_table.assumptions(loaded, delta)
         if loaded.scorer.measured():
             grouped = bool(loaded.validation and loaded.validation.group)

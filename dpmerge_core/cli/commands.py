@@ -5,6 +5,7 @@ import os
 import shlex
 import subprocess
 import sys
+import math
 import textwrap
 from argparse import Namespace
 from collections.abc import Iterable
@@ -211,11 +212,20 @@ def _print_evaluation(evaluation: Evaluation) -> None:
     merge, delta = evaluation.merge, evaluation.delta
     method = "Average the weights (LC)" if merge.method == "lc" else "Pick one at random (RS)"
     print(f"{method}, at δ = {delta:g}\n")
-    width = max(map(len, evaluation.portfolio.names))
-    for model, weight in zip(evaluation.portfolio.models, merge.weights, strict=True):
-        print(
-            f"  {model.name:<{width}}  {show_share(weight):>7}  {_figure(own_figure(model, delta))}"
-        )
+    portfolio = evaluation.portfolio
+    shares, lines = dict(zip(portfolio.models, merge.weights, strict=True)), []
+    used = portfolio.by_series(merge.chosen(portfolio)[0])
+    for row in portfolio.series:
+        models = used.get(row, [row.models[-1]])
+        # Checkpoints that are averaged cost what the latest does. Each that may be drawn counts.
+        for part in [models] if merge.method == "lc" else [[model] for model in models]:
+            name = part[-1].name
+            if row.is_run:
+                name = f"{row.name}, {f'{len(part)} checkpoints up to ' * (len(part) > 1)}{name}"
+            lines.append((name, min(math.fsum(shares[model] for model in part), 1), part[-1]))
+    width = max(len(name) for name, *_ in lines)
+    for name, share, model in lines:
+        print(f"  {name:<{width}}  {show_share(share):>7}  {_figure(own_figure(model, delta))}")
     print(f"\nCertified  {_figure(evaluation.certified)}, for one {evaluation.portfolio.protected}")
     print(f"Evidence   {WORDS[evaluation.evidence][0]}")
     if per_record := evaluation.per_record:

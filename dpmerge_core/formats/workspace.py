@@ -65,7 +65,7 @@ class StoredAudit:
 
 @dataclass
 class State:
-    source: str = "repeated"  # a demo's name, or OWN
+    source: str = "planned"  # a demo's name, or OWN
     rows: list[Row] = field(default_factory=list)
     previous_rows: list[Row] | None = None
     notices: list[Notice] = field(default_factory=list)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 from scipy import optimize
 
 from dpmerge_core.accounting.cost import cost_of
@@ -19,6 +20,7 @@ from dpmerge_core.scoring.scores import Score
 from dpmerge_core.steps import Phase, Run, RunOfModel
 
 _LEAST_NOISE, _MOST_NOISE = 0.05, 1e7
+ESTIMATE = "Retraining (an estimate)"
 _LEAST_RANGE = 1.1
 _WORTH = 5  # least gains: half a point of accuracy
 
@@ -42,7 +44,7 @@ class NewRun:
 
 @dataclass(frozen=True)
 class Estimate:
-    """The score of a new run at `epsilon`, read off between two of the portfolio's finished runs."""
+    """The score of a new run at `epsilon`, read off between two finished runs."""
 
     epsilon: float
     delta: float
@@ -115,6 +117,17 @@ def estimate(scorer: Scorer, epsilon: float, delta: float) -> Estimate | None:
             score = scores.expected(ends, [1 - share, share])
             return Estimate(epsilon, delta, score, tuple(nearest), scorer.metric)
     return None
+
+
+def line(scorer: Scorer, delta: float) -> list[tuple[float, float]]:
+    """The estimate as (ε, score) over the runs' whole range, in steps fine enough for any axis."""
+    runs, singles = finished_runs(scorer, delta), scorer.singles()
+    if not runs:
+        return []
+    known = [epsilon for epsilon, _ in runs]
+    at = np.union1d(known, np.geomspace(known[0], known[-1], 40)[1:-1])
+    found = np.interp(np.log(at), np.log(known), [singles[model].value for _, model in runs])
+    return list(zip(at.tolist(), found.tolist(), strict=True))
 
 
 def new_run(like: Model | None, measure: Measure, limit: float) -> NewRun:

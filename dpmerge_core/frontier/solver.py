@@ -74,11 +74,13 @@ def known(scorer: Scorer, measure: Measure, method: str | None) -> list[Point]:
     return pareto(chain(alone, *lines, *cuts.lines(scorer, measure).values()))
 
 
-def quick_choice(scorer: Scorer, measure: Measure, limit: float, method: str) -> Point | None:
+def quick_choice(
+    scorer: Scorer, measure: Measure, limit: float, method: str, *, lotteries: bool = True
+) -> Point | None:
     """The best of what is known already, or else the most private. Quick enough for a drag."""
     points = known(scorer, measure, method)
     found = _thriftiest(scorer, [point for point in points if point.price <= limit])
-    if method == "rs" and found and (lottery := selection.best(scorer, measure, limit)):
+    if method == "rs" and lotteries and found and (lottery := selection.best(scorer, measure, limit)):
         found = _thriftiest(scorer, [found, lottery])
     return found or next(iter(points), None)
 

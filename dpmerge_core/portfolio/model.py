@@ -96,6 +96,12 @@ class Portfolio:
             found[self._series_of[model]].append(model)
         return {row: sorted(held, key=lambda one: one.length) for row, held in found.items()}
 
+    def in_brief(self, used: Iterable[Model]) -> list[Model]:
+        """The models to list: of a run, only its last checkpoint and the last that is used."""
+        latest = {row: held[-1] for row, held in self.by_series(used).items()}
+        ends = ((latest.get(row, row.models[-1]), row.models[-1]) for row in self.series)
+        return list(dict.fromkeys(model for pair in ends for model in pair))
+
     @property
     def protected(self) -> str:
         """What one ε protects, as a noun."""

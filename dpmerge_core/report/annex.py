@@ -40,7 +40,7 @@ def blocks(case: Case) -> list[Block]:
             m.noise_check.value,
             show_epsilon(own_figure(m, evaluation.delta).epsilon),
         ]
-        for m in portfolio.models
+        for m in portfolio.in_brief(evaluation.merge.chosen(portfolio)[0])
     ]
     found = [
         Block("heading", "Technical annex"),
@@ -54,6 +54,12 @@ def blocks(case: Case) -> list[Block]:
             ["Input model", "Training", "Ancestors", "Evidence", "Noise test", "ε"],
             models,
             widths=[2, 3.4, 1.5, 1.7, 1.2, 0.9],
+        ),
+        *(
+            Block("note", f"{row.name} has {len(row.models):,} checkpoints. Each reveals the steps "
+                  "of all the earlier ones, so only the last, and the last one used, are listed.")
+            for row in portfolio.series
+            if row.is_run
         ),
         Block("subheading", "Assumptions"),
         bullets(evaluation.assumptions),

@@ -1,9 +1,11 @@
 """The report's plots. Line styles and shapes carry the meaning, so they survive black and white."""
 
 import io
+import textwrap
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -12,7 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
 from dpmerge_core.accounting import risk
-from dpmerge_core.frontier import combination, selection
+from dpmerge_core.frontier import curves as frontiers
+from dpmerge_core.frontier import retraining, selection
 from dpmerge_core.frontier.measures import Epsilon
 from dpmerge_core.ledger.state import LedgerState
 from dpmerge_core.merging.evaluation import Evaluation
@@ -36,6 +39,12 @@ _DASHES: Sequence = (
     (0, (8, 2)),
     (0, (4, 4)),
 )
+_LINES: Mapping[str, Mapping[str, Any]] = {
+    "rs": {"color": "#C77700", "linestyle": "-."},
+    "lc": {"color": "#0072B2", "drawstyle": "steps-post"},
+    "run": {"color": "#007A5A", "marker": ".", "markersize": 3},
+    "together": {"color": "#A64D80", "marker": "x", "markersize": 4},
+}
 # matplotlib's settings belong to the whole process.
 _DRAWING = threading.Lock()
 
@@ -113,31 +122,27 @@ def pareto(
     first = next(iter(options.values()))
     scorer, measure = first.scorer, Epsilon(first.delta)
     singles, sign = selection.singles(scorer, measure), scorer.metric.sign
-    if not singles:
+    lines = frontiers.of(scorer, measure)
+    if not singles and not lines:
         return None
-    picks = selection.frontier(scorer, measure)
-    caveat = draws.caveat(scorer.portfolio, [point.merge for point in picks], ledger)
-    lines = {f"Best random pick (RS){caveat}": (picks, "default", "#C77700", "-.")}
-    if combination.searches(scorer):
-        lines["Best average (LC)"] = (
-            combination.frontier(scorer, measure),
-            "steps-post",
-            "#0072B2",
-            "-",
-        )
+    picks = [point.merge for line in lines if line.kind == "rs" for point in line.points]
+    caveat = draws.caveat(scorer.portfolio, picks, ledger)
+    runs = [line for line in lines if line.run]
+    estimate = retraining.line(scorer, first.delta)
 
     def draw(axes: Axes) -> None:
-        for label, (points, steps, colour, dashes) in lines.items():
-            x, y = [p.price for p in points], [sign * p.score for p in points]
-            axes.plot(x, y, drawstyle=steps, color=colour, linestyle=dashes, label=label)
-        axes.scatter(
-            [p.price for p in singles],
-            [sign * p.score for p in singles],
-            22,
-            "black",
-            label="Input models",
-            zorder=3,
-        )
+        for line in lines:
+            label = line.name + caveat * (line.kind == "rs")
+            if line.run:
+                label = _short(label) if len(runs) == 1 else "Each run" * (line is runs[0])
+            x, y = [p.price for p in line.points], [sign * p.score for p in line.points]
+            axes.plot(x, y, label=textwrap.fill(label, 28), **_LINES[line.kind])
+        if estimate:
+            x, y = [at for at, _ in estimate], [sign * score for _, score in estimate]
+            axes.plot(x, y, color="0.45", linestyle="--", linewidth=0.8, label=retraining.ESTIMATE)
+        if singles:
+            x, y = [p.price for p in singles], [sign * p.score for p in singles]
+            axes.scatter(x, y, 22, "black", label="Input models", zorder=3)
         for (name, one), marker in zip(options.items(), "*Ds^vPX", strict=False):
             if one.score and one.certified.finite:
                 size = 190 if marker == "*" else 50

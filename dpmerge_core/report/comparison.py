@@ -7,6 +7,7 @@ import numpy as np
 
 from dpmerge_core.common.display import show_epsilon
 from dpmerge_core.formats.assessment import Baseline
+from dpmerge_core.frontier import retraining
 from dpmerge_core.merging.certified import own_figure
 from dpmerge_core.merging.evaluation import Evaluation, best_single
 from dpmerge_core.scoring import Unscorable
@@ -75,6 +76,9 @@ def compare(
         rows.append(
             row(name, show_epsilon(own_figure(model, first.delta).epsilon), score.value, parts)
         )
+    again = None if target is None else retraining.estimate(scorer, target, first.delta)
+    if again:
+        rows.append(row(retraining.ESTIMATE, f"{target:g}", again.score.value, ()))
     try:
         floor = metric.of(guessing).value if guessing else None
     except Unscorable:
@@ -110,6 +114,8 @@ def compare(
         if groups
         else ""
     )
+    if again:
+        note = f"{again.sentence(first.score)} {note}".strip()
     return Comparison(groups, rows, floor, note)
 
 

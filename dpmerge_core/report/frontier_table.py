@@ -1,7 +1,7 @@
-"""Both frontiers as a table, with each point's own figures."""
+"""The plot's lines as a table, with each point's own figures."""
 
 from dpmerge_core.common import spreadsheet
-from dpmerge_core.frontier import combination, selection
+from dpmerge_core.frontier import curves
 from dpmerge_core.frontier.measures import Epsilon
 from dpmerge_core.ledger.state import LedgerState
 from dpmerge_core.merging.evaluation import evaluate
@@ -15,10 +15,7 @@ def as_csv(scorer: Scorer, delta: float, basis: str, ledger: LedgerState) -> byt
     rows: list[list[object]] = [
         ["method", "delta", *figures, metric.key, *(f"weight {name}" for name in portfolio.names)]
     ]
-    for point in (
-        *combination.frontier(scorer, Epsilon(delta, basis)),
-        *selection.frontier(scorer, Epsilon(delta)),
-    ):
+    for point in (p for line in curves.of(scorer, Epsilon(delta, basis)) for p in line.points):
         decision = decide(evaluate(portfolio, point.merge, delta=delta), ledger)
         certified, stepwise = decision.figure, decision.proposed.stepwise
         found = [certified.epsilon, certified.pld, certified.rdp, stepwise.epsilon]

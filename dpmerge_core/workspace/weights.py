@@ -1,16 +1,20 @@
 """The Merge page's ticks and sliders, which always sum to 1."""
 
 import math
+from bisect import bisect_left
 
 from dpmerge_core.common.display import quoted, round_up
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.demos import recipes
 from dpmerge_core.formats.workspace import Settings
+from dpmerge_core.frontier import cuts
+from dpmerge_core.frontier.measures import Epsilon
 from dpmerge_core.merging.certified import joint_figure, own_figure
 from dpmerge_core.merging.merge import Merge
 from dpmerge_core.portfolio.model import Portfolio
 from dpmerge_core.reading import text
 from dpmerge_core.scoring import compatibility
+from dpmerge_core.scoring.scorer import Scorer
 from dpmerge_core.workspace.store import Workspace
 
 Weights = dict[str, float]
@@ -33,17 +37,25 @@ STOPS = {
 
 def position_of(share: float, method: str) -> int:
     stops = STOPS[method]
-    return min(range(len(stops)), key=lambda at: abs(stops[at] - share))
+    above = bisect_left(stops, share, 1, len(stops) - 1)
+    return min(above - 1, above, key=lambda at: abs(stops[at] - share))
+
+
+def _typed_number(typed: str) -> float:
+    try:
+        return text.parse_number(typed.strip(), "," if "," in typed else ".")
+    except ValueError:
+        return math.nan
+
+
+def typed_epsilon(typed: str) -> float:
+    if not 0 <= (epsilon := _typed_number(typed)) <= 1e9:
+        raise InputError(f"{quoted(typed)} is no ε. Type a number, such as 1.5.")
+    return epsilon
 
 
 def typed_share(percent: str) -> float:
-    try:
-        share = (
-            text.parse_number(percent.strip().removesuffix("%"), "," if "," in percent else ".")
-            / 100
-        )
-    except ValueError:
-        share = math.nan
+    share = _typed_number(percent.strip().removesuffix("%")) / 100
     if not (share == 0 or 1e-12 <= share <= 1):
         raise InputError(
             f"{quoted(percent)} is no weight. Type a percentage from 0 to 100, such as 0.0001."
@@ -88,14 +100,15 @@ def merge_from(settings: Settings, portfolio: Portfolio) -> Merge | None:
     return Merge(settings.method, weights) if any(weights) else None
 
 
-def settings_for(space: Workspace, portfolio: Portfolio) -> Settings:
+def settings_for(space: Workspace, scorer: Scorer) -> Settings:
     """The stored settings. They start afresh when a ticked model has gone."""
-    state = space.state
+    state, portfolio = space.state, scorer.portfolio
     old = state.settings.get(state.source)
     if old and old.weights.keys() <= set(portfolio.names):
         return old
     settings = old or Settings(target=_first_target(state.source, portfolio))
-    settings.weights, settings.locked = _first_weights(portfolio, settings), []
+    settings.weights = _first_cut(scorer, settings) or _first_weights(portfolio, settings)
+    settings.locked = []
     if old:
         space.save()
     return settings
@@ -105,14 +118,26 @@ def _first_target(source: str, portfolio: Portfolio) -> float:
     """Until the user types their own: a round figure that the middle model meets."""
     if source in recipes.DEMOS:
         return recipes.DEMOS[source].target
-    own = [own_figure(model, Settings.delta) for model in portfolio.models]
+    middles = (row.models[len(row.models) // 2] for row in portfolio.series)
+    own = [own_figure(model, Settings.delta) for model in middles]
     found = sorted(figure.epsilon for figure in own if figure.finite and figure.epsilon)
     return round_up(found[len(found) // 2], 1) if found else 1.0
 
 
+def _first_cut(scorer: Scorer, settings: Settings) -> Weights:
+    """The run that scores best at the target, if any has a checkpoint within it."""
+    runs = [cuts.of(scorer, row) for row in scorer.portfolio.series if row.is_run]
+    counts = {run: run.count_within(Epsilon(settings.delta), settings.target) for run in runs}
+    stops = [(run, count - 1) for run, count in counts.items() if count]
+    if not stops:
+        return {}
+    run, cut = max(stops, key=lambda stop: stop[0].score(stop[1]) or -math.inf)
+    return {model.name: share for model, share in run.blend(cut, settings.method).items()}
+
+
 def _first_weights(portfolio: Portfolio, settings: Settings) -> Weights:
     """Equal weights on as many of the most private models as fit, or the least noisy alone."""
-    own = {model: own_figure(model, settings.delta) for model in portfolio.models}
+    own = {row.models[0]: own_figure(row.models[0], settings.delta) for row in portfolio.series}
     order = sorted(own, key=lambda model: (not own[model].finite, own[model].epsilon or 0.0))
     chosen = order[:1]
     for model in order[1:8]:

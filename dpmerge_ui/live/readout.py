@@ -13,12 +13,14 @@ from dpmerge_core.merging.certified import own_figure
 from dpmerge_core.merging.evaluation import STEPWISE_CAVEAT, best_single, evaluate, score_of
 from dpmerge_core.merging.merge import Merge
 from dpmerge_core.portfolio.evidence import WORDS
-from dpmerge_core.portfolio.model import Portfolio
+from dpmerge_core.portfolio.model import Model, Portfolio
+from dpmerge_core.portfolio.series import Series
 from dpmerge_core.release.decision import Decision, decide
 from dpmerge_core.report import risks
 from dpmerge_core.scoring import Unscorable, scores
 from dpmerge_core.scoring.scorer import Scorer
 from dpmerge_core.workspace import weights
+from dpmerge_core.workspace.sliders import Sliders
 
 EPSILON_HELP = (
     "ε (epsilon) limits how much any one record can affect the model. Smaller is more private. "
@@ -37,18 +39,37 @@ def both(figure: EpsilonBounds) -> str:
     return f"PLD {show_epsilon(figure.pld)} · RDP {show_epsilon(figure.rdp)}"
 
 
-def sliders(portfolio: Portfolio, settings: Settings) -> list[dict[str, Any]]:
-    free = settings.weights.keys() - set(settings.locked)
-    return [
-        {
-            "weight": settings.weights.get(name),
-            "position": weights.position_of(settings.weights.get(name, 0.0), settings.method),
-            "text": f"{Decimal(show_share(min(settings.weights.get(name, 0.0), 1))[:-1]):f}",
-            "locked": name in settings.locked,
-            "movable": name in free and len(free) > 1,
+def sliders(scorer: Scorer, settings: Settings) -> dict[str, Any]:
+    """What each row shows, and under `held` what the browser sends back with its next move."""
+    rows, names, view = scorer.portfolio.series, scorer.portfolio.names, Sliders(scorer, settings)
+    free = {row for row in rows if view.ticked(row) and not view.is_locked(row)}
+
+    def shown(row: Series) -> dict[str, Any]:
+        share = view.share(row)
+        return {
+            "weight": share,
+            "position": weights.position_of(share or 0.0, settings.method),
+            "text": f"{Decimal(show_share(share or 0.0)[:-1]):f}",
+            "locked": view.is_locked(row),
+            "movable": not view.is_locked(row) and len(free) > (row in free),
+            **(_cut(view, row) if row.is_run else {}),
         }
-        for name in portfolio.names
-    ]
+
+    return {
+        "sliders": list(map(shown, rows)),
+        "held": {
+            "weights": [settings.weights.get(name) for name in names],
+            "locked": [at for at, name in enumerate(names) if name in settings.locked],
+        },
+    }
+
+
+def _cut(view: Sliders, run: Series) -> dict[str, Any]:
+    cut, used = view.cut(run), len(view.ticked(run))
+    facts = f"checkpoint {cut + 1} of {len(run.models)}"
+    if used > 1:
+        facts += f" · {used} {'averaged' if view.settings.method == 'lc' else 'in the draw'}"
+    return {"cut": cut, "stop": show_epsilon(view.epsilon(run, cut)), "facts": facts}
 
 
 def reading(
@@ -58,7 +79,8 @@ def reading(
     portfolio, delta = scorer.portfolio, settings.delta
     merge = weights.merge_from(settings, portfolio)
     facts = (id(scorer), merge, settings.target, delta, settings.basis, len(ledger.facts))
-    found = {"key": hashlib.sha256(repr(facts).encode()).hexdigest(), "method": settings.method}
+    key = hashlib.sha256(repr(facts).encode()).hexdigest()
+    found = {"key": key, "method": settings.method, "target": settings.target}
     try:
         if merge is None:
             raise InputError("Tick at least one model.")
@@ -183,9 +205,11 @@ def _worst_outcome(portfolio: Portfolio, merge: Merge, delta: float) -> Tile:
 
 
 def _why_no_figure(portfolio: Portfolio, certified: EpsilonBounds, settings: Settings) -> str:
-    usable = [
-        m.name for m in portfolio.models if own_figure(m, settings.delta).within(settings.target)
-    ]
+    def fits(model: Model) -> bool:
+        return own_figure(model, settings.delta).within(settings.target)
+
+    counts = {row: row.count_within(fits) for row in portfolio.series}
+    usable = [row.models[count - 1].name for row, count in counts.items() if count]
     instead = (
         f"You can still ship {listing(usable)} unmerged"
         if usable

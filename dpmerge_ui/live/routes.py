@@ -21,11 +21,12 @@ from dpmerge_core.formats.workspace import Settings, Share
 from dpmerge_core.ledger.store import Ledger
 from dpmerge_core.scoring.scorer import Scorer
 from dpmerge_core.workspace import weights
+from dpmerge_core.workspace.sliders import Sliders
 from dpmerge_core.workspace.store import Workspace
 from dpmerge_ui.live import readout
 from dpmerge_ui.live.component import PLOTLY, ROOT, STATIC, static_url
 
-_MOST_BYTES = 2**14
+_MOST_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,10 @@ class Session:
 
 
 class Move(pydantic.BaseModel):
-    """The weights before the move, by model (null if not ticked), and what happened to one."""
+    """The weights before the move, by model (null if not ticked), and what happened to a row.
+
+    `index` is that of any of the row's models.
+    """
 
     token: str
     weights: list[Share | None]
@@ -48,6 +52,9 @@ class Move(pydantic.BaseModel):
     typed: str | None = None
     tick: bool | None = None
     lock: bool | None = None
+    cut: Annotated[int, Field(ge=0)] | None = None
+    stop: str | None = None  # the ε to stop a run at, as typed
+    target: Annotated[float, Field(ge=0, le=1e9)] | None = None
     commit: bool = False
 
 
@@ -71,18 +78,26 @@ def forget() -> None:
 
 
 def _settings_after(move: Move, session: Session) -> Settings:
-    names = session.scorer.portfolio.names
+    portfolio = session.scorer.portfolio
+    names = portfolio.names
     held = {name: w for name, w in zip(names, move.weights, strict=True) if w is not None}
     settings = replace(session.settings, weights=held, locked=[names[at] for at in move.locked])
-    name, stops = names[move.index], weights.STOPS[settings.method]
-    if move.lock is not None:
-        settings.locked = [n for n in settings.locked if n != name] + [name] * move.lock
+    [row] = portfolio.by_series([portfolio.models[move.index]])
+    sliders = Sliders(session.scorer, settings)
+    if move.target is not None:
+        sliders.aim(move.target, session.ledger.read())
+    elif move.lock is not None:
+        sliders.lock(row, move.lock)
     elif move.tick is not None:
-        weights.tick(settings, name, move.tick)
+        sliders.tick(row, move.tick)
     elif move.typed is not None:
-        weights.move(settings, name, weights.typed_share(move.typed))
+        sliders.move(row, weights.typed_share(move.typed))
     elif move.position is not None:
-        weights.move(settings, name, stops[move.position])
+        sliders.move(row, weights.STOPS[settings.method][move.position])
+    elif move.cut is not None:
+        sliders.stop(row, move.cut)
+    elif move.stop is not None:
+        sliders.stop_at(row, weights.typed_epsilon(move.stop))
     return settings
 
 
@@ -91,13 +106,16 @@ def _move(move: Move, session: Session) -> dict[str, Any]:
     if move.commit:
         space = Workspace(session.workspace)
         stored = space.state.settings.get(session.source, settings)
+        target = stored.target if move.target is None else move.target
         space.state.settings[session.source] = replace(
-            stored, weights=settings.weights, locked=settings.locked
+            stored, weights=settings.weights, locked=settings.locked, target=target
         )
         space.save()
+        # The next move may come before the page has been drawn again.
+        session.settings.target = target
     return {
         "stamp": time.time(),
-        "sliders": readout.sliders(session.scorer.portfolio, settings),
+        **readout.sliders(session.scorer, settings),
         "reading": readout.reading(session.scorer, settings, session.ledger.read()),
     }
 

@@ -46,9 +46,8 @@ def plot(
     def load(point: str | None) -> None:
         if point:
             method, shares = json.loads(point)
-            _edit(
-                settings, weights.load, Merge(method or settings.method, shares), loaded.portfolio
-            )
+            each = [shares.get(str(at), 0.0) for at in range(len(loaded.portfolio.models))]
+            _edit(settings, weights.load, Merge(method or settings.method, each), loaded.portfolio)
 
     data = {
         "figure": figure.to_json(),

@@ -2,25 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import streamlit as st
 
 from dpmerge_core.common.display import show_epsilon
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.workspace import Settings
+from dpmerge_core.frontier.measures import Epsilon
+from dpmerge_core.frontier.solution import Solution
 from dpmerge_core.merging.certified import joint_figure, own_figure
 from dpmerge_core.merging.pooled import follows_weights
 from dpmerge_core.portfolio.model import Model
 from dpmerge_core.release import best
 from dpmerge_core.scoring import compatibility
 from dpmerge_core.workspace import weights
+from dpmerge_core.workspace.sliders import Sliders
 from dpmerge_core.workspace.store import Workspace
 from dpmerge_ui.live import component, readout, routes
 from dpmerge_ui.shell import state, words
 from dpmerge_ui.shell.state import Loaded
-
-_ANY_METHOD = {None: "Either", "lc": "Averaging only", "rs": "A random pick only"}
 
 
 def setting(
@@ -49,24 +50,25 @@ def target_and_method(space: Workspace, loaded: Loaded, settings: Settings) -> N
         )  # fmt: skip
         goal = {"epsilon": settings.target} if st.button("Find best", type="primary") else {}
         with st.popover("", icon=":material/tune:", help="Other goals", key="goals"):
-            method = st.radio(
-                "Method", list(_ANY_METHOD), format_func=_ANY_METHOD.__getitem__, horizontal=True
-            )
             goal = _other_goals(loaded) or goal
     # Kept until it is answered, since another rerun may interrupt the search.
     if goal := goal or st.session_state.get("goal", {}):
         st.session_state["goal"] = goal
         try:
-            _solve(space, loaded, settings, method, goal)
+            _solve(space, loaded, settings, goal)
         except InputError as error:
             words.fail([str(error)])
         del st.session_state["goal"]
+
+    def choose(space: Workspace, method: Literal["lc", "rs"]) -> None:
+        Sliders(loaded.scorer, stored(space, settings)).choose_method(method)
+
     st.radio(
         "How to merge", list(words.METHODS), format_func=words.METHODS.__getitem__,
         help="**Averaging** (linear combination) blends the models into one, and often cancels "
         "some of their noise. **Picking** (random selection) ships one of them, drawn once with "
         "the chances that you set.",
-        **setting(settings, "method"),
+        **state.bound("method", settings.method, choose),
     )  # fmt: skip
 
 
@@ -91,24 +93,23 @@ def _other_goals(loaded: Loaded) -> dict[str, float]:
     return goal
 
 
-def _solve(
-    space: Workspace, loaded: Loaded, settings: Settings, method: str | None, goal: dict[str, Any]
-) -> None:
+def _solve(space: Workspace, loaded: Loaded, settings: Settings, goal: dict[str, Any]) -> None:
     basis = "certified" if "hit_rate" in goal else settings.basis
     solution = best.solve(
         loaded.portfolio,
         space.ledger.read(),
-        method=method,
+        method=settings.method,
         basis=basis,
         delta=settings.delta,
         validation=loaded.validation,
         **goal,
     )
     if solution.merge:
-        weights.load(settings, solution.merge, loaded.portfolio)
+        method = settings.method if solution.merge.kind == "single" else solution.merge.method
+        weights.load(settings, replace(solution.merge, method=method), loaded.portfolio)
         space.state.settings[space.state.source] = settings
         space.save()
-    st.session_state["advice"] = (_about(loaded, settings), solution.reachable, solution.message)
+    st.session_state["advice"] = (_about(loaded, settings), solution)
 
 
 def _about(loaded: Loaded, settings: Settings) -> object:
@@ -116,14 +117,34 @@ def _about(loaded: Loaded, settings: Settings) -> object:
 
 
 def advice(loaded: Loaded, settings: Settings) -> None:
-    about, reachable, message = st.session_state.get("advice", (None, True, ""))
+    about, solution = st.session_state.get("advice", (None, None))
+    runs = [row for row in loaded.portfolio.series if row.is_run]
     if about == _about(loaded, settings):
-        icon = ":blue[:material/lightbulb:]" if reachable else ":red[:material/block:]"
-        st.markdown(f"{icon} :small[{words.plain(message)}]")
-    elif settings.method == "lc":
-        st.caption("Certified ε changes with the ticks, not the sliders.")
-    else:
+        icon = ":blue[:material/lightbulb:]" if solution.reachable else ":red[:material/block:]"
+        said = solution.summary if solution.reachable else solution.message
+        st.markdown(f"{icon} :small[{words.plain(said)}]")
+        _offer_plan(solution)
+    elif settings.method == "rs":
         st.caption("Each slider is that model's chance of being picked. Even a tiny chance counts.")
+    elif runs:
+        st.caption("Certified ε follows where a run stops, and which rows have any weight.")
+    else:
+        st.caption("Certified ε changes with the ticks, not the sliders.")
+
+
+def _offer_plan(solution: Solution) -> None:
+    again, score = solution.retraining, solution.evaluation and solution.evaluation.score
+    if solution.reachable and not (again and score and again.beats(score)):
+        return
+    plan = dict(again and again.plan or {})
+    low, high = plan.pop("epsilon", (solution.limit / 2, solution.limit * 2))
+    if isinstance(solution.measure, Epsilon) and low > 0:
+        known = {"low": low, "high": high, **plan}
+        st.page_link(
+            "pages/plan.py",
+            label=":small[:blue[Plan a run for this target]]",
+            query_params={key: f"{value:g}" for key, value in known.items()},
+        )
 
 
 def sliders(space: Workspace, loaded: Loaded, settings: Settings) -> None:
@@ -133,14 +154,18 @@ def sliders(space: Workspace, loaded: Loaded, settings: Settings) -> None:
     token = st.session_state["live_token"] = routes.register(
         st.session_state.get("live_token"), session
     )
+    rows, places = loaded.portfolio.series, {m: at for at, m in enumerate(loaded.portfolio.models)}
     data = {
         "token": token,
         "stamp": space.read_at,
-        "names": loaded.portfolio.names,
-        "facts": [_facts(model, loaded, settings) for model in loaded.portfolio.models],
+        "rows": [
+            {"name": row.name, "index": places[row.models[0]], "cuts": len(row.models)}
+            for row in rows
+        ],
+        "facts": ["" if row.is_run else _facts(row.models[0], loaded, settings) for row in rows],
         "method": settings.method,
         "stops": len(weights.STOPS[settings.method]) - 1,
-        "sliders": readout.sliders(loaded.portfolio, settings),
+        **readout.sliders(loaded.scorer, settings),
     }
     component.mount("sliders", data, moved=lambda when: None)
 
@@ -150,9 +175,10 @@ def _facts(model: Model, loaded: Loaded, settings: Settings) -> str:
     if score := loaded.scorer.singles().get(model):
         facts.append(loaded.scorer.metric.show(score.value))
     models = loaded.portfolio.models
+    if settings.method == "rs" or model.name in settings.weights or len(loaded.portfolio.series) > 8:
+        return " · ".join(facts)
     together = [*(m for m in models if settings.weights.get(m.name)), model]
-    offered = settings.method == "lc" and model.name not in settings.weights and len(models) <= 8
-    if offered and len(together) > 1 and not follows_weights(together, "certified"):
+    if len(together) > 1 and not follows_weights(together, "certified"):
         try:
             compatibility.check_averageable(together)
             facts.append(

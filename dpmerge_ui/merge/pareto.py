@@ -1,8 +1,9 @@
-"""The Pareto plot: privacy across, the score up. The browser lays the star over it."""
+"""The Pareto plot: privacy across, the score up. The browser adds the star and the target."""
 
 import html
 import json
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -10,7 +11,8 @@ import plotly.graph_objects as go
 
 from dpmerge_core.common.display import show_epsilon
 from dpmerge_core.formats.workspace import Settings
-from dpmerge_core.frontier import Point, combination, selection
+from dpmerge_core.frontier import Point, combination, curves, cuts, retraining, selection
+from dpmerge_core.frontier.curves import Curve
 from dpmerge_core.frontier.measures import Epsilon
 from dpmerge_core.ledger.state import LedgerState
 from dpmerge_core.merging.certified import certified_figure
@@ -20,18 +22,23 @@ from dpmerge_core.release import draws
 from dpmerge_core.scoring.scorer import Scorer
 from dpmerge_ui.merge.plot_labels import (
     Frame,
+    Spots,
     frame_around,
     label,
     name_curve,
     name_dashed,
     name_models,
+    shortened,
 )
 
-# Okabe and Ito's blue and orange, shaded to read on each background.
-COLOURS = {"lc": "#0072B2", "rs": "#C77700"}
-_INK = "#262730"
-DARK = {COLOURS["lc"]: "#56B4E9", COLOURS["rs"]: "#E69F00", _INK: "#FAFAFA"}
-_NAMES = {"lc": "Best average (LC)", "rs": "Best random pick (RS)"}
+# Okabe and Ito's colours, shaded to read on each background.
+COLOURS = {"lc": "#0072B2", "rs": "#C77700", "run": "#007A5A", "together": "#A64D80"}
+_INK, _GREY = "#262730", "#6E6E6E"
+DARK = {
+    COLOURS["lc"]: "#56B4E9", COLOURS["rs"]: "#E69F00", COLOURS["run"]: "#2EC49A",
+    COLOURS["together"]: "#CC79A7", _INK: "#FAFAFA", _GREY: "#A8A8A8",
+}  # fmt: skip
+_MOST_NAMED_RUNS = 5
 _ROUND = [m * 10.0**e for e in range(-4, 10) for m in (1, 2, 5)]
 
 
@@ -43,41 +50,33 @@ def figure(
     ledger: LedgerState,
 ) -> go.Figure | None:
     """None where no model has both an ε and a score."""
-    delta, basis, method = settings.delta, settings.basis, settings.method
+    delta, basis = settings.delta, settings.basis
     singles = selection.singles(scorer, Epsilon(delta))
-    if not singles:
+    lines = curves.of(scorer, Epsilon(delta, basis))
+    if not singles and not lines:
         return None
-    curves = {
-        "lc": combination.frontier(scorer, Epsilon(delta, basis))
-        if combination.searches(scorer)
-        else [],
-        "rs": selection.frontier(scorer, Epsilon(delta)),
-    }
-    drawn = draws.caveat(scorer.portfolio, [point.merge for point in curves["rs"]], ledger)
-    caveats = {"lc": ", step-wise" * (basis == "stepwise"), "rs": drawn}
-    by_rdp = Epsilon(delta, basis if method == "lc" else "certified", "rdp")
-    dashed = (
-        (combination if method == "lc" else selection).frontier(scorer, by_rdp)
-        if curves[method]
-        else []
+    picks = [point.merge for line in lines if line.kind == "rs" for point in line.points]
+    caveats = defaultdict(
+        str,
+        lc=", step-wise" * (basis == "stepwise"),
+        rs=draws.caveat(scorer.portfolio, picks, ledger),
     )
+    in_use = _in_use(lines, settings)
+    dashed = _by_rdp(scorer, in_use, settings) if in_use else None
+    drawn = [*lines, *filter(None, [dashed])]
     star = _point(evaluation, basis) if evaluation else None
     pinned = {name: point for name, one in pins.items() if (point := _point(one, basis))}
-    shown = [
-        *singles,
-        *curves["lc"],
-        *curves["rs"],
-        *dashed,
-        *pinned.values(),
-        *filter(None, [star]),
-    ]
+    shown = [*singles, *pinned.values(), *filter(None, [star])]
+    shown += [point for line in drawn for point in line.points]
     frame = frame_around([(p.price, p.score) for p in shown], settings.target, scorer.metric, delta)
 
     plot = go.Figure()
-    _shade(plot, frame, settings.target, _INK)
-    _curve(plot, frame, scorer, dashed, method, "dash", " by RDP" + caveats[method])
-    for name in ("rs", "lc"):
-        _curve(plot, frame, scorer, curves[name], name, "solid", caveats[name])
+    estimate = retraining.line(scorer, delta)
+    _estimate(plot, frame, estimate)
+    if dashed:
+        _curve(plot, frame, scorer, dashed, " by RDP" + caveats[dashed.kind], dashed=True)
+    for line in sorted(lines, key=lambda line: line.kind != "rs"):
+        _curve(plot, frame, scorer, line, caveats[line.kind])
     _markers(plot, frame, scorer, singles, {"size": 10, "color": _INK})
     inputs = [(p.merge.chosen(scorer.portfolio)[0][0].name, p.price, p.score) for p in singles]
     taken = name_models(plot, frame, inputs, _INK)
@@ -104,15 +103,40 @@ def figure(
             yshift=-3,
         )
         taken.append((frame.across(point.price) + 0.04, frame.up(point.score) - 0.04))
+    spots = {id(line): [(p.price, p.score) for p in line.points] for line in drawn}
     if dashed:
-        name_dashed(plot, frame, dashed, COLOURS[method], taken)
-    for name, points in curves.items():
-        text = _NAMES[name] + caveats[name]
-        if points:
-            others = [line for line in (*curves.values(), dashed) if line and line is not points]
-            name_curve(plot, frame, points, name == "lc", text, COLOURS[name], taken, others)
+        name_dashed(plot, frame, spots[id(dashed)], COLOURS[dashed.kind], taken)
+    everything = [*spots.values(), estimate]
+    runs = [line for line in lines if line.run]
+    for line in lines:
+        if line.run is None or line is in_use or len(runs) <= _MOST_NAMED_RUNS:
+            text = shortened(line.name) if line.run else line.name + caveats[line.kind]
+            above, colour = line.kind != "rs", COLOURS[line.kind]
+            name_curve(plot, frame, spots[id(line)], above, text, colour, taken, everything)
+    if estimate:
+        name_curve(plot, frame, estimate, None, retraining.ESTIMATE, _GREY, taken, everything)
     _axes(plot, frame, settings)
     return plot
+
+
+def _in_use(lines: list[Curve], settings: Settings) -> Curve | None:
+    """The line that the sliders are on: a run that has weight, or else the method's."""
+    weighted = (
+        line
+        for line in lines
+        if line.run and any(settings.weights.get(model.name) for model in line.run.models)
+    )
+    own = next((line for line in lines if line.kind == settings.method), None)
+    return next(weighted, own) if settings.method == "lc" else own or next(weighted, None)
+
+
+def _by_rdp(scorer: Scorer, line: Curve, settings: Settings) -> Curve | None:
+    measure = Epsilon(settings.delta, settings.basis if line.kind == "lc" else "certified", "rdp")
+    if line.run:
+        points = cuts.lines(scorer, measure).get(line.run, [])
+    else:
+        points = (combination if line.kind == "lc" else selection).frontier(scorer, measure)
+    return replace(line, points=points) if points else None
 
 
 def _point(evaluation: Evaluation, basis: str) -> Point | None:
@@ -139,7 +163,8 @@ def _clickable(
 
     def what_to_load(merge: Merge) -> str:
         """A single model leaves the method as it is."""
-        return json.dumps([merge.method if max(merge.weights) < 1 else None, merge.weights])
+        shares = {at: share for at, share in enumerate(merge.weights) if share}
+        return json.dumps([merge.method if len(shares) > 1 else None, shares])
 
     return {
         "x": [point.price for point in points],
@@ -162,56 +187,38 @@ def _markers(
 
 
 def _curve(
-    plot: go.Figure,
-    frame: Frame,
-    scorer: Scorer,
-    points: list[Point],
-    method: str,
-    dash: str,
-    by: str,
+    plot: go.Figure, frame: Frame, scorer: Scorer, line: Curve, by: str, *, dashed: bool = False
 ) -> None:
-    if not points:
-        return
-    solid = dash == "solid"
+    # A frontier holds for every larger ε. A run ends where its training did.
+    onward = [] if line.run else [replace(line.points[-1], price=frame.right * 1.1)]
     plot.add_scatter(
-        mode="lines+markers" if solid and method == "lc" else "lines",
-        marker={"size": 7},
+        mode="lines" if dashed or line.kind == "rs" else "lines+markers",
+        marker={"size": 7 if line.kind == "lc" else 4},
         # No average between two measured ones is claimed, so LC is a staircase.
         line={
-            "color": COLOURS[method],
-            "dash": dash,
-            "width": 3 if solid else 1.5,
-            "shape": "hv" if method == "lc" else "linear",
+            "color": COLOURS[line.kind],
+            "dash": "dash" if dashed else "solid",
+            "width": 1.5 if dashed else 3,
+            "shape": "hv" if line.kind == "lc" else "linear",
         },
-        **_clickable(frame, scorer, [*points, replace(points[-1], price=frame.right * 1.1)], by),
+        **_clickable(frame, scorer, [*line.points, *onward], by),
     )
 
 
-def _shade(plot: go.Figure, frame: Frame, target: float, ink: str) -> None:
-    upright = {"yref": "paper", "y0": 0, "y1": 1, "x0": target, "layer": "below"}
-    plot.add_shape(
-        type="rect",
-        x1=frame.right * 100,
-        fillcolor="rgba(128,128,128,0.14)",
-        line_width=0,
-        **upright,
-    )
-    plot.add_shape(type="line", x1=target, line={"color": "gray", "width": 1.5}, **upright)
-    room = frame.across(target) < 0.8
-    text = f"Over the target (ε > {target:g})" if room else "Over target"
-    label(
-        plot,
-        frame,
-        target,
-        1,
-        text,
-        ink,
-        yref="paper",
-        xanchor="left",
-        yanchor="top",
-        xshift=4,
-        opacity=0.7,
-    )
+def _estimate(plot: go.Figure, frame: Frame, line: Spots) -> None:
+    if line:
+        plot.add_scatter(
+            x=[epsilon for epsilon, _ in line],
+            y=[score for _, score in line],
+            mode="lines",
+            line={"color": _GREY, "dash": "dot", "width": 1.5},
+            hoverinfo="text",
+            hovertext=[
+                f"Retraining at ε {epsilon:.2g}: about {frame.metric.show(score)}<br>An estimate, "
+                "read off between the finished runs"
+                for epsilon, score in line
+            ],
+        )
 
 
 def _axes(plot: go.Figure, frame: Frame, settings: Settings) -> None:

@@ -4,12 +4,15 @@ import html
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import plotly.graph_objects as go
 
 from dpmerge_core.common.display import listing
-from dpmerge_core.frontier import Point
 from dpmerge_core.scoring.metrics import Metric
+
+Spots = list[tuple[float, float]]  # (ε, score), or places in the frame
+_MOST_LABELS = 10
 
 
 @dataclass(frozen=True)
@@ -58,43 +61,48 @@ def label(
     )
 
 
+def shortened(name: str) -> str:
+    return html.escape(name if len(name) <= 24 else name[:23] + "…", quote=False)
+
+
 def name_models(
     plot: go.Figure, frame: Frame, inputs: list[tuple[str, float, float]], ink: str
-) -> list[tuple[float, float]]:
-    """One label for models that lie close together. Returns the labels' places."""
-    names, xs, ys = zip(*inputs, strict=True)
-    groups: list[list[int]] = []
-    for at in range(len(inputs)):
+) -> Spots:
+    """One label for models that lie close together, the best first, and none over another.
+
+    Returns the labels' places.
+    """
+    groups: list[tuple[float, float, list[str]]] = []
+    for name, x, y in inputs:
         near = (
-            g
-            for g in groups
-            if abs(frame.across(xs[g[0]]) - frame.across(xs[at])) < 0.04
-            and abs(frame.up(ys[g[0]]) - frame.up(ys[at])) < 0.055
+            names
+            for a, b, names in groups
+            if abs(frame.across(a) - frame.across(x)) < 0.04
+            and abs(frame.up(b) - frame.up(y)) < 0.055
         )
-        if group := next(near, None):
-            group.append(at)
+        if names := next(near, None):
+            names.append(name)
         else:
-            groups.append([at])
-    places = []
-    for group in groups:
-        x, y = xs[group[0]], sum(ys[at] for at in group) / len(group)
-        text = listing(
-            (names[at] if len(names[at]) <= 24 else names[at][:23] + "…" for at in group), 3
-        )
+            groups.append((x, y, [name]))
+    beaten = [any(a <= x and b > y for a, b, _ in groups) for x, y, _ in groups]
+    boxes: list[tuple[float, float, float]] = []
+    for _, (x, y, names) in sorted(zip(beaten, groups, strict=True)):
+        text = listing(map(shortened, names), 3 if len(inputs) <= _MOST_LABELS else 1)
         text = f"Model {text}" if len(text) < 3 else text
-        leftward = frame.across(x) > 0.009 * len(text) + 0.02
-        side = (
-            {"xanchor": "right", "xshift": -9}
-            if leftward
-            else {"xanchor": "left", "yanchor": "top", "xshift": 6}
-        )
-        label(plot, frame, x, y, html.escape(text, quote=False), ink, **side)
-        places.append((frame.across(x) + (-0.04 if leftward else 0.04), frame.up(y)))
-    return places
+        half = 0.0045 * len(text) + 0.01
+        leftward = frame.across(x) > 2 * half
+        across, up = frame.across(x) + (-half if leftward else half), frame.up(y)
+        covers = any(abs(across - a) < half + w and abs(up - b) < 0.045 for a, b, w in boxes)
+        if not covers and len(boxes) < _MOST_LABELS:
+            side: dict[str, object] = {"xanchor": "left", "yanchor": "top", "xshift": 6}
+            side = {"xanchor": "right", "xshift": -9} if leftward else side
+            label(plot, frame, x, y, text, ink, **side)
+            boxes.append((across, up, half))
+    return [(across, up) for across, up, _ in boxes]
 
 
-def _height(points: list[Point], epsilon: float) -> float | None:
-    return max((point.score for point in points if point.price <= epsilon), default=None)
+def _height(points: Spots, epsilon: float) -> float | None:
+    return max((score for price, score in points if price <= epsilon), default=None)
 
 
 def _clearance(x: float, y: float, half: float, taken: list[tuple[float, float]]) -> float:
@@ -102,52 +110,51 @@ def _clearance(x: float, y: float, half: float, taken: list[tuple[float, float]]
     return min([0.02, *(max(abs(x - a) - half - 0.05, abs(y - b) - 0.045) for a, b in taken)])
 
 
-def name_dashed(
-    plot: go.Figure,
-    frame: Frame,
-    points: list[Point],
-    colour: str,
-    taken: list[tuple[float, float]],
-) -> None:
+def name_dashed(plot: go.Figure, frame: Frame, points: Spots, colour: str, taken: Spots) -> None:
     """Beside its longest climb: where it is flat, it lies under the solid curve."""
     if len(points) < 2:
         return
 
-    def climb(point: Point) -> float:
-        before = _height(points, frame.at(frame.across(point.price) - 0.02))
-        return point.score - (before or points[0].score)
+    def climb(point: tuple[float, float]) -> float:
+        before = _height(points, frame.at(frame.across(point[0]) - 0.02))
+        return point[1] - (before or points[0][1])
 
-    top = max(points, key=climb)
-    y = top.score - climb(top) / 2
-    label(plot, frame, top.price, y, "by RDP", colour, xanchor="left", xshift=4)
-    taken.append((frame.across(top.price) + 0.03, frame.up(y)))
+    x, top = max(points, key=climb)
+    y = top - climb((x, top)) / 2
+    label(plot, frame, x, y, "by RDP", colour, xanchor="left", yanchor="top", xshift=4, yshift=6)
+    taken.append((frame.across(x) + 0.03, frame.up(y)))
 
 
 def name_curve(
-    plot: go.Figure, frame: Frame, points: list[Point], above: bool, text: str, colour: str,
-    taken: list[tuple[float, float]], others: list[list[Point]],
+    plot: go.Figure, frame: Frame, points: Spots, above: bool | None, text: str, colour: str,
+    taken: Spots, lines: list[Spots],
 ) -> None:  # fmt: skip
-    """Puts the name along its curve, where it is flat and clear of all else."""
-    half = 0.0042 * len(text)
-    lift = 0.035 if above else -0.035
+    """Puts the name along its curve, where it is flat and clear of all else.
 
-    def span(line: list[Point], share: float) -> list[float | None]:
+    With `above` None, it goes on the freer side.
+    """
+    half = 0.0042 * len(text)
+
+    def span(line: Spots, share: float) -> list[float | None]:
         return [_height(line, frame.at(share + side * half)) for side in (-1, 1)]
 
-    def room(share: float) -> float:
+    def room(place: tuple[float, bool]) -> float:
+        share, over = place
         low, high = span(points, share)
         if low is None or high is None:
             return -math.inf
-        y = frame.up(high if above else low) + lift
+        y = frame.up(high if over else low) + (0.035 if over else -0.035)
         gaps = [_clearance(share, y, half, taken), abs(share - frame.across(frame.target)) - half]
-        for other in others:
+        for other in (line for line in lines if line and line is not points):
             start, end = span(other, share)
             if end is not None:
-                gaps.append(max(frame.up(start or other[0].score) - y, y - frame.up(end)) - 0.015)
-        return min(gaps) - 0.3 * (frame.up(high) - frame.up(low)) - 0.01 * abs(share - 0.55)
+                gaps.append(max(frame.up(start or other[0][1]) - y, y - frame.up(end)) - 0.015)
+        beyond = max(share - frame.across(points[-1][0]), 0) * (above is None)
+        return min(gaps) - 0.3 * (frame.up(high) - frame.up(low)) - 0.01 * abs(share - 0.55) - beyond
 
-    share = max((s / 50 for s in range(50) if half < s / 50 < 1 - half), key=room)
-    y = span(points, share)[above] or points[0].score
-    anchor = {"yanchor": "bottom", "yshift": 2} if above else {"yanchor": "top", "yshift": -2}
+    shares = [s / 50 for s in range(50) if half < s / 50 < 1 - half]
+    share, over = max(product(shares, (True, False) if above is None else (above,)), key=room)
+    y = span(points, share)[over] or points[0][1]
+    anchor = {"yanchor": "bottom", "yshift": 2} if over else {"yanchor": "top", "yshift": -2}
     label(plot, frame, frame.at(share), y, text, colour, **anchor)
-    taken.append((share, frame.up(y) + lift))
+    taken += [(share + side * half / 2, frame.up(y) + (0.035 if over else -0.035)) for side in (-1, 1)]

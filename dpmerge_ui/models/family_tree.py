@@ -33,16 +33,21 @@ def _label(model: Model, delta: float) -> str:
     return _quoted(model.name[:40], f"ε {true}" if own == true else f"own ε {own}, true ε {true}")
 
 
+def _shown(portfolio: Portfolio) -> list[Model]:
+    """Of a run: its two ends, and the checkpoints that other models started from."""
+    ends = {model for row in portfolio.series for model in (row.models[0], row.models[-1])}
+    parents = {row.models[0].ancestors[-1] for row in portfolio.series if row.models[0].ancestors}
+    return [model for model in portfolio.models if model in ends or model.name in parents]
+
+
 def edges(portfolio: Portfolio) -> list[tuple[str, str, str]]:
-    found = []
+    found, shown = [], _shown(portfolio)
     runs: dict[RunKey, list[Model]] = {}
-    for model in sorted(
-        (m for m in portfolio.models if m.run), key=lambda m: m.run.length if m.run else 0
-    ):
-        assert model.run
-        runs.setdefault(model.run.key, []).append(model)
+    for model in sorted(shown, key=lambda model: model.length):
+        if model.run:
+            runs.setdefault(model.run.key, []).append(model)
     later = {b.name: a.name for models in runs.values() for a, b in pairwise(models)}
-    for model in portfolio.models:
+    for model in shown:
         if model.name in later:
             found.append((later[model.name], model.name, "same run"))
         elif model.ancestors:
@@ -54,7 +59,7 @@ def edges(portfolio: Portfolio) -> list[tuple[str, str, str]]:
 def tree(portfolio: Portfolio, delta: float) -> None:
     if not (links := edges(portfolio)):
         return
-    labels = {model.name: _label(model, delta) for model in portfolio.models}
+    labels = {model.name: _label(model, delta) for model in _shown(portfolio)}
     labels |= {
         parent: _quoted(parent[:40], "a dpmerge export")
         for parent, _, _ in links
@@ -88,8 +93,8 @@ def skipping(portfolio: Portfolio, delta: float) -> None:
     ]
     if not shared:
         return
-    plot = go.Figure()
-    for at, model in enumerate(progress.track(shared[:8], "Pricing the missing noise…")):
+    plot, drawn = go.Figure(), [row[-1] for row in portfolio.by_series(shared).values()]
+    for at, model in enumerate(progress.track(drawn[:8], "Pricing the missing noise…")):
         parties, counted = model.training.parties or 1, federated.counted_parties(model.training)
         skip = sorted(
             {parties - counted, *(round(share / 19 * (parties - 1)) for share in range(20))}

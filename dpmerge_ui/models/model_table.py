@@ -10,7 +10,7 @@ from dpmerge_core.common.display import listing, show_epsilon
 from dpmerge_core.formats.rows import Row
 from dpmerge_core.merging.certified import own_figure
 from dpmerge_core.portfolio.describing import describe_run
-from dpmerge_core.portfolio.model import Model
+from dpmerge_core.portfolio.model import Model, Portfolio
 from dpmerge_core.reading.tables.columns import COLUMNS
 from dpmerge_core.scoring import checks
 from dpmerge_core.workspace.store import Workspace
@@ -99,13 +99,13 @@ def summary(loaded: Loaded, delta: float) -> None:
     singles, metric = loaded.scorer.singles(), loaded.scorer.metric
     heading = f"| Model | ε by PLD | ε by RDP | {metric.title} (95% interval) | Training |"
     lines = [heading, "|---|--:|--:|--:|---|"]
-    for model in loaded.portfolio.models:
+    for model, name in _listed(loaded.portfolio).items():
         figure, score = own_figure(model, delta), singles.get(model)
         accuracy = "n/a"
         if score:
             accuracy = f"{metric.show(score.value)} :gray[({metric.show_interval(score)})]"
         cells = [
-            f"**{words.plain(model.name)}**",
+            name,
             show_epsilon(figure.pld),
             show_epsilon(figure.rdp),
             accuracy,
@@ -119,6 +119,18 @@ def summary(loaded: Loaded, delta: float) -> None:
             "ancestors counted. Both are upper bounds, so the smaller counts."
         )
     )
+
+
+def _listed(portfolio: Portfolio) -> dict[Model, str]:
+    """Of a run, its two ends. The Merge page has a slider for the rest."""
+    found = {}
+    for row in portfolio.series:
+        name, first, last = f"**{words.plain(row.name)}**", row.models[0], row.models[-1]
+        found[first] = name
+        if row.is_run:
+            found[first] = f"{name}: first checkpoint, {words.plain(first.name)}"
+            found[last] = f"{name}: last of {len(row.models):,}, {words.plain(last.name)}"
+    return found
 
 
 def _training(model: Model) -> str:
@@ -145,8 +157,10 @@ def warnings(loaded: Loaded) -> None:
 
 def assumptions(loaded: Loaded, delta: float) -> None:
     holders = defaultdict(list)
+    listed = _listed(loaded.portfolio)
     for model in loaded.portfolio.models:
-        notes = (*model.assumptions, own_figure(model, delta).note, loaded.scorer.how_run(model))
+        of_figure = own_figure(model, delta).note if model in listed else ""
+        notes = (*model.assumptions, of_figure, loaded.scorer.how_run(model))
         for note in filter(None, notes):
             holders[note].append(model.name)
-    words.bullets(f"{listing(names, 64)}: {note}" for note, names in holders.items())
+    words.bullets(f"{listing(names, 12)}: {note}" for note, names in holders.items())

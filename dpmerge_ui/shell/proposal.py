@@ -38,7 +38,7 @@ def current() -> Proposal:
         space = state.workspace()
         loaded = state.load(space)
         words.needs_models(loaded)
-    settings = weights.settings_for(space, loaded.portfolio)
+    settings = weights.settings_for(space, loaded.scorer)
     merge = weights.merge_from(settings, loaded.portfolio)
     if merge is None:
         st.info("Tick at least one model on the Merge page.")

@@ -1,5 +1,6 @@
-// The Pareto plot. The star is an overlay, so a move redraws nothing and the zoom stays.
+// The Pareto plot. The star and the target are overlays, so a move redraws nothing and the zoom stays.
 import { element, onReading, store } from "./store.js";
+import { buildTarget, placeTarget } from "./target.js";
 
 let loading;
 function library() {
@@ -39,6 +40,7 @@ export async function mountPlot(root, component) {
 
 function build(root) {
   root.chart = element("div", "dp-chart", root, { role: "img", "aria-label": root.component.data.alt });
+  buildTarget(root);
   root.star = element("div", "dp-star", root, { hidden: "" });
   root.star.innerHTML =
     '<svg viewBox="-12 -12 24 24"><path d="M0-11 2.9-4 10.5-3.4 4.7 1.5 6.5 8.9 0 4.9-6.5 8.9-4.7 1.5-10.5-3.4-2.9-4z"/></svg>';
@@ -76,6 +78,7 @@ function place(root) {
   const { reading } = store;
   const { xaxis, yaxis } = root.chart._fullLayout ?? {};
   const { star } = root;
+  placeTarget(root);
   root.height = reading?.score.height ?? (reading?.rank === 0 ? root.height : null);
   star.hidden = !xaxis || reading?.across == null || root.height == null;
   if (star.hidden) return;

@@ -1,10 +1,10 @@
-// A tick box, a slider, a typed weight and a lock for each model. Past eight, a table.
+// A tick box, a slider, a typed weight and a lock for each row, and for a run where it stops.
+// Past eight rows, a table.
 import { element, estimates, isCurrent, moves, setText, show, store } from "./store.js";
 
 const LOCK =
   '<svg viewBox="0 0 16 16" aria-hidden="true"><rect x="3" y="7" width="10" height="7" rx="1.5"/>' +
   '<path d="M5.2 7V4.8a2.8 2.8 0 0 1 5.6 0V7" fill="none"/></svg>';
-const TOGGLE_LOCK = Symbol();
 
 export function mountSliders(root, { data, setTriggerValue }) {
   store.refresh = () => setTriggerValue("moved", Date.now());
@@ -16,21 +16,23 @@ export function mountSliders(root, { data, setTriggerValue }) {
     row.slider.max = data.stops;
     setText(row.facts, data.facts[at]);
   });
-  draw(root, data.sliders);
+  store.aim = (target, commit) => send(root, { target }, commit);
+  draw(root, data);
 }
 
 function build(root, data) {
   store.held = false;
   root.replaceChildren();
   root.dataset.token = data.token;
-  root.classList.toggle("dp-table", data.names.length > 8);
-  const list = element("div", "dp-rows", root, { role: "group", "aria-label": "Weights" });
+  root.classList.toggle("dp-table", data.rows.length > 8);
+  root.list = element("div", "dp-rows", root, { role: "group", "aria-label": "Weights" });
   root.problem = element("div", "dp-problem", root, { role: "alert" });
-  root.rows = data.names.map((name, index) => buildRow(root, list, name, index));
+  root.rows = data.rows.map((row, at) => buildRow(root, row, at));
+  root.ticked = null;
 }
 
-function buildRow(root, list, name, index) {
-  const line = element("div", "dp-row", list);
+function buildRow(root, { name, index, cuts }, at) {
+  const line = element("div", "dp-row", root.list);
   const label = element("label", "dp-label", line, { title: name });
   const tick = element("input", "", label, { type: "checkbox", "aria-label": `Use ${name}` });
   element("b", "", label).textContent = name;
@@ -45,49 +47,62 @@ function buildRow(root, list, name, index) {
   });
   lock.innerHTML = LOCK;
 
-  // A drag starts from the weights at its start, so the others' proportions survive a trip to 100%.
-  // The state is read when a request leaves, since an earlier change may still be under way.
+  onDrag(root, slider, (position) => ({ index, position }));
+  onTyping(root, typed, (text) => ({ index, typed: text }));
+  tick.onchange = () => send(root, { index, tick: tick.checked }, true);
+  lock.onclick = () => send(root, (state) => ({ index, lock: !state.sliders[at].locked }), true);
+  return { line, tick, facts, slider, typed, lock, ...(cuts > 1 && buildCut(root, line, name, index, cuts)) };
+}
+
+function buildCut(root, line, name, index, cuts) {
+  const box = element("div", "dp-cut", line);
+  const cut = element("input", "dp-range", box, { type: "range", max: cuts - 1, "aria-label": `Stop ${name} at` });
+  const label = element("label", "dp-typed", box);
+  label.append("stop at ε ");
+  const stop = element("input", "", label, { inputmode: "decimal", "aria-label": `ε to stop ${name} at` });
+  line.insertBefore(box, line.children[1]);
+  onDrag(root, cut, (position) => ({ index, cut: position }));
+  onTyping(root, stop, (text) => ({ index, stop: text }));
+  return { cut, stop };
+}
+
+// The state is read when a request leaves, since an earlier change may still be under way.
+function send(root, change, commit, from = {}) {
+  moves.send({
+    passing: !commit,
+    body() {
+      from.state ??= root.state;
+      return { ...from.state.held, ...(change.call ? change(from.state) : change), commit };
+    },
+    done: (reply) => received(root, reply, commit),
+  });
+}
+
+// A drag starts from the weights at its start, so the others' proportions survive a trip to 100%.
+function onDrag(root, slider, change) {
   let start = null;
-  const send = (change, commit, from = {}) =>
-    moves.send({
-      passing: !commit,
-      body() {
-        from.state ??= root.state;
-        const asked = change === TOGGLE_LOCK ? { lock: !from.state[index].locked } : change;
-        return { ...asRequest(from.state), index, ...asked, commit };
-      },
-      done: (reply) => received(root, reply, commit),
-    });
-  const release = () => {
-    if (start) send({ position: +slider.value }, true, start);
-    start = root.dragged = null;
-    store.held = false;
-  };
   slider.oninput = () => {
     start ??= {};
     store.held = true;
     root.dragged = slider;
     fill(slider);
-    send({ position: +slider.value }, false, start);
+    send(root, change(+slider.value), false, start);
   };
   // A drag that ends where it began fires no change.
-  slider.onchange = slider.onpointerup = slider.onblur = release;
-  tick.onchange = () => send({ tick: tick.checked }, true);
-  lock.onclick = () => send(TOGGLE_LOCK, true);
-  typed.onfocus = () => typed.select();
-  typed.oninput = () => (typed.editing = true);
-  typed.onblur = () => (typed.editing = false);
-  typed.onchange = () => {
-    typed.editing = false;
-    send({ typed: typed.value }, true);
+  slider.onchange = slider.onpointerup = slider.onblur = () => {
+    if (start) send(root, change(+slider.value), true, start);
+    start = root.dragged = null;
+    store.held = false;
   };
-  return { tick, facts, slider, typed, lock };
 }
 
-function asRequest(state) {
-  return {
-    weights: state.map((one) => one.weight),
-    locked: state.flatMap((one, at) => (one.locked ? [at] : [])),
+function onTyping(root, box, change) {
+  box.onfocus = () => box.select();
+  box.oninput = () => (box.editing = true);
+  box.onblur = () => (box.editing = false);
+  box.onchange = () => {
+    box.editing = false;
+    send(root, change(box.value), true);
   };
 }
 
@@ -97,12 +112,12 @@ function received(root, reply, commit) {
     root.dragged = null;
     return draw(root, root.state);
   }
-  draw(root, reply.sliders);
+  draw(root, reply);
   show(reply.reading);
   if (reply.reading.rank === 0) {
     estimates.send({
       passing: true,
-      body: () => asRequest(root.state),
+      body: () => root.state.held,
       done: (found) => found.error || show({ ...store.reading, ...laterScore(found) }),
     });
   }
@@ -137,17 +152,36 @@ function laterScore(found) {
 
 function draw(root, state) {
   root.state = state;
-  root.rows.forEach(({ tick, slider, typed, lock }, at) => {
-    const { weight, position, text, locked, movable } = state[at];
-    tick.checked = weight !== null;
-    if (slider !== root.dragged) slider.value = position;
-    slider.setAttribute("aria-valuetext", `${text}%`);
-    fill(slider);
-    if (!typed.editing) typed.value = text;
-    slider.disabled = typed.disabled = !movable;
-    lock.disabled = weight === null;
-    lock.setAttribute("aria-pressed", locked);
+  root.rows.forEach(({ tick, facts, slider, typed, lock, cut, stop }, at) => {
+    const row = state.sliders[at];
+    tick.checked = row.weight !== null;
+    set(root, slider, row.position, typed, row.text, `${row.text}%`);
+    slider.disabled = typed.disabled = !row.movable;
+    lock.disabled = row.weight === null;
+    lock.setAttribute("aria-pressed", row.locked);
+    root.rows[at].line.classList.toggle("dp-unticked", row.weight === null);
+    if (!cut) return;
+    set(root, cut, row.cut, stop, row.stop, `ε ${row.stop}`);
+    setText(facts, row.facts);
   });
+  reveal(root);
+}
+
+function set(root, slider, position, box, text, spoken) {
+  if (slider !== root.dragged) slider.value = position;
+  slider.setAttribute("aria-valuetext", spoken);
+  fill(slider);
+  if (!box.editing) box.value = text;
+}
+
+// In a long table, a choice that was made elsewhere, such as by Find best, moves to the top.
+function reveal(root) {
+  const ticked = root.rows.map((row) => +row.tick.checked).join("");
+  const changed = ticked !== root.ticked && !root.contains(document.activeElement);
+  root.ticked = ticked;
+  if (!changed || !root.classList.contains("dp-table")) return;
+  root.list.append(...root.rows.toSorted((a, b) => b.tick.checked - a.tick.checked).map((row) => row.line));
+  root.list.scrollTop = 0;
 }
 
 function fill(slider) {

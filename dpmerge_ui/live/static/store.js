@@ -1,6 +1,6 @@
 // The state that the parts share, and the requests that change it. No figure is computed here.
 
-export const store = { reading: null, token: null, held: false, committed: 0, refresh() {} };
+export const store = { reading: null, token: null, held: false, committed: 0, refresh() {}, aim() {} };
 const views = {};
 
 export function onReading(name, view) {
