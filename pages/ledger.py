@@ -12,7 +12,8 @@ from dpmerge_ui.shell.state import Loaded
 
 with st.container(gap=None):
     space = state.workspace()
-    portfolio = state.load(space).portfolio
+    loaded = state.load(space)
+    portfolio = loaded.portfolio
 real = installation()
 own = space.ledger_name or portfolio.dataset or UNNAMED
 own = known.name if (known := space.ledger.read().find(own)) else own

@@ -88,7 +88,9 @@ with right.container(gap="xsmall"):
             count = f"{len(warnings)} warning{'s' * (len(warnings) > 1)} below"
             st.badge(count, icon=":material/warning:", color="orange")
         if loaded.scorer.singles():
-            st.caption("Click a point to load it. Drag the target, or a box to zoom.", width="content")
+            st.caption(
+                "Click a point to load it. Drag the target, or a box to zoom.", width="content"
+            )
         if space.state.source != OWN and not space.state.presenting:
             st.caption(words.demo_note(space.state.source), width="content")
             st.page_link("pages/models.py", label=":small[:blue[Use your own models]]")

@@ -1,11 +1,11 @@
 """What each command does and prints."""
 
 import json
+import math
 import os
 import shlex
 import subprocess
 import sys
-import math
 import textwrap
 from argparse import Namespace
 from collections.abc import Iterable

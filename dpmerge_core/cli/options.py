@@ -57,7 +57,9 @@ def build_parser() -> argparse.ArgumentParser:
 
     demo = commands.add_parser("demo", help="write the demo's files, as templates for your own")
     demo.add_argument("folder", type=Path, metavar="DIR")
-    demo.add_argument("--portfolio", choices=["planned", "repeated", "ladder", "survey"], default="repeated")
+    demo.add_argument(
+        "--portfolio", choices=["planned", "repeated", "ladder", "survey"], default="repeated"
+    )
 
     account = commands.add_parser(
         "account", parents=[merge], help="print a merge's epsilon and accuracy"

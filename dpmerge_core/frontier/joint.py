@@ -93,7 +93,8 @@ def best(scorer: Scorer, measure: Measure, limit: float) -> Point | None:
     tried = dict.fromkeys(tuple(some[:_MOST_ROWS]) for some in (rows, runs) if len(some) > 1)
     fitted = cache(lambda some: _fitted(scorer, some, measure, limit))
     found = list(map(fitted, tried))
-    grown, value = (runs[0],), -np.inf
+    grown: tuple[Series, ...] = (runs[0],)
+    value = -np.inf
     others = [row for row in rows if row is not runs[0]][:_MOST_ADDED]
     for row in progress.track(others, "Trying the runs together…"):
         larger = tuple(one for one in rows if one in (*grown, row))

@@ -46,7 +46,7 @@ class Solution:
     def summary(self) -> str:
         """The message, less the noise that a new run would need."""
         score = self.evaluation.score if self.evaluation else None
-        again = self.retraining and self.retraining.sentence(score)
+        again = self.retraining.sentence(score) if self.retraining else ""
         return " ".join(filter(None, [*self._answer(), again]))
 
     def _answer(self) -> list[str]:

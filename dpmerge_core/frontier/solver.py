@@ -44,7 +44,9 @@ def most_private(
     enough = [point for point in points if point.score >= wanted]
     if not enough and points:
         # The sweep is coarser than the search.
-        enough = [p for p in [_best(scorer, measure, 1e9, method, wanted)] if p and p.score >= wanted]
+        enough = [
+            p for p in [_best(scorer, measure, 1e9, method, wanted)] if p and p.score >= wanted
+        ]
     if not enough:
         nearest = max(points, key=lambda point: (point.score, -point.price), default=None)
         limit = nearest.price if nearest else 1.0
@@ -80,7 +82,12 @@ def quick_choice(
     """The best of what is known already, or else the most private. Quick enough for a drag."""
     points = known(scorer, measure, method)
     found = _thriftiest(scorer, [point for point in points if point.price <= limit])
-    if method == "rs" and lotteries and found and (lottery := selection.best(scorer, measure, limit)):
+    if (
+        method == "rs"
+        and lotteries
+        and found
+        and (lottery := selection.best(scorer, measure, limit))
+    ):
         found = _thriftiest(scorer, [found, lottery])
     return found or next(iter(points), None)
 

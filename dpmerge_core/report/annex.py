@@ -56,8 +56,11 @@ def blocks(case: Case) -> list[Block]:
             widths=[2, 3.4, 1.5, 1.7, 1.2, 0.9],
         ),
         *(
-            Block("note", f"{row.name} has {len(row.models):,} checkpoints. Each reveals the steps "
-                  "of all the earlier ones, so only the last, and the last one used, are listed.")
+            Block(
+                "note",
+                f"{row.name} has {len(row.models):,} checkpoints. Each reveals the steps "
+                "of all the earlier ones, so only the last, and the last one used, are listed.",
+            )
             for row in portfolio.series
             if row.is_run
         ),

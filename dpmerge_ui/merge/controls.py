@@ -136,7 +136,7 @@ def _offer_plan(solution: Solution) -> None:
     again, score = solution.retraining, solution.evaluation and solution.evaluation.score
     if solution.reachable and not (again and score and again.beats(score)):
         return
-    plan = dict(again and again.plan or {})
+    plan = dict((again and again.plan) or {})
     low, high = plan.pop("epsilon", (solution.limit / 2, solution.limit * 2))
     if isinstance(solution.measure, Epsilon) and low > 0:
         known = {"low": low, "high": high, **plan}
@@ -175,7 +175,11 @@ def _facts(model: Model, loaded: Loaded, settings: Settings) -> str:
     if score := loaded.scorer.singles().get(model):
         facts.append(loaded.scorer.metric.show(score.value))
     models = loaded.portfolio.models
-    if settings.method == "rs" or model.name in settings.weights or len(loaded.portfolio.series) > 8:
+    if (
+        settings.method == "rs"
+        or model.name in settings.weights
+        or len(loaded.portfolio.series) > 8
+    ):
         return " · ".join(facts)
     together = [*(m for m in models if settings.weights.get(m.name)), model]
     if len(together) > 1 and not follows_weights(together, "certified"):

@@ -150,11 +150,15 @@ def name_curve(
             if end is not None:
                 gaps.append(max(frame.up(start or other[0][1]) - y, y - frame.up(end)) - 0.015)
         beyond = max(share - frame.across(points[-1][0]), 0) * (above is None)
-        return min(gaps) - 0.3 * (frame.up(high) - frame.up(low)) - 0.01 * abs(share - 0.55) - beyond
+        return (
+            min(gaps) - 0.3 * (frame.up(high) - frame.up(low)) - 0.01 * abs(share - 0.55) - beyond
+        )
 
     shares = [s / 50 for s in range(50) if half < s / 50 < 1 - half]
     share, over = max(product(shares, (True, False) if above is None else (above,)), key=room)
     y = span(points, share)[over] or points[0][1]
     anchor = {"yanchor": "bottom", "yshift": 2} if over else {"yanchor": "top", "yshift": -2}
     label(plot, frame, frame.at(share), y, text, colour, **anchor)
-    taken += [(share + side * half / 2, frame.up(y) + (0.035 if over else -0.035)) for side in (-1, 1)]
+    taken += [
+        (share + side * half / 2, frame.up(y) + (0.035 if over else -0.035)) for side in (-1, 1)
+    ]

@@ -11,6 +11,7 @@ from dpmerge_core.scoring.metrics import METRICS
 from dpmerge_ui.shell import state, words
 from dpmerge_ui.shell.state import Loaded
 
+_MOST_COLUMNS = 64
 _MOST_ROWS = 100
 
 
@@ -40,8 +41,10 @@ def choices(loaded: Loaded) -> None:
 
 
 def of_models(loaded: Loaded) -> None:
+    measured = loaded.scorer.measured()
+    models = [model for model in loaded.portfolio.in_brief(()) if model in measured][:_MOST_COLUMNS]
     for by in ("group", "class"):
-        _table(loaded, by, {m.name: _alone(loaded, m, by) for m in loaded.scorer.measured()})
+        _table(loaded, by, {model.name: _alone(loaded, model, by) for model in models})
 
 
 def of_merge(evaluation: Evaluation, loaded: Loaded, target: float) -> None:
