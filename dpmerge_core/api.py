@@ -59,7 +59,7 @@ def load_portfolio(
         raise InputError(f"{error.filename or path}: {error.strerror}. Check the path.") from None
     draft = build.build(read, notices)
     if draft.problems:
-        raise InputError("\n".join(dict.fromkeys(draft.problems.values())))
+        raise InputError("\n".join(draft.messages))
     return replace(draft.portfolio, source=path, folder=base, factories=factories)
 
 

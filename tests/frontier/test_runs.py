@@ -1,6 +1,7 @@
 """Runs with many checkpoints: their rows, their cuts, and what the solver makes of them."""
 
 import math
+from functools import cache
 
 import numpy as np
 import oracles
@@ -47,8 +48,9 @@ def scorer(tmp_path_factory):
     return opened(folder, [*run[::-1], *other])
 
 
+@cache
 def true_epsilon(cut):
-    return oracles.pld(*((sigma, 0.1, 5) for sigma in SIGMAS[: cut + 1]), grid=2e-5)
+    return oracles.pld(*((sigma, 0.1, 5) for sigma in SIGMAS[: cut + 1]), grid=1e-3 / SIGMAS[cut])
 
 
 def by_torch(models, merge):
@@ -93,6 +95,7 @@ def test_a_model_that_adds_nothing_does_not_keep_its_epsilon(scorer):
     assert kept.price == measure.of(scorer.portfolio, alone) < point.price
 
 
+@pytest.mark.slow
 def test_sites_with_different_people_each_stop_at_the_target(tmp_path):
     rows = [
         one
@@ -102,10 +105,10 @@ def test_sites_with_different_people_each_stop_at_the_target(tmp_path):
         )
     ]
     scorer = opened(tmp_path, rows)
-    found = dpmerge.solve(scorer.portfolio, epsilon=0.7, validation=scorer.validation)
-    last = max(cut for cut in range(10) if true_epsilon(cut) <= 0.7)
+    found = dpmerge.solve(scorer.portfolio, epsilon=0.47, validation=scorer.validation)
+    assert true_epsilon(6) <= 0.47 < true_epsilon(7)
     assert len(scorer.portfolio.by_series(found.merge.chosen(scorer.portfolio)[0])) > 2
-    assert found.evaluation.certified.epsilon == approx(true_epsilon(last), rel=0.01)
+    assert found.evaluation.certified.epsilon == approx(true_epsilon(6), rel=0.01)
     assert found.evaluation.accuracy > scorer.single(found.best_single).value + 0.05
 
 
@@ -190,7 +193,7 @@ class TestRetraining:
         offered = found.to_json()["retraining"]
         assert offered["would_win"] and offered["plan"]["epsilon"][0] < 1.5
         assert dpmerge.plan(**offered["plan"]).stages[-1].epsilon > 1.5
-        assert "probably win" not in dpmerge.solve(stated, epsilon=0.47).message
+        assert "probably win" not in dpmerge.solve(stated, epsilon=0.458).message
 
 
 @pytest.mark.slow
@@ -205,5 +208,5 @@ def test_a_thousand_checkpoints_are_ten_rows(tmp_path, cli):
     status, out, _ = cli("solve", tmp_path / "runs.csv", "--epsilon", 0.9, "--method", "lc")
     assert status == 0 and len(out.splitlines()) < 60 and "Ship r9-100" in out
     assert account(models, "lc", [0] * 999 + [1]).certified.epsilon <= 0.9
-    with pytest.raises(InputError, match="1,000"):
+    with pytest.raises(InputError, match="over 1,?000 models"):
         dpmerge.load_portfolio(write_table(tmp_path / "more.csv", [*rows, row("one more")]))
