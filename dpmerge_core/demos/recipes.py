@@ -48,7 +48,7 @@ class Demo:
 DEMOS = {
     "planned": Demo(
         "A planned run",
-        1.5,
+        0.7,
         {
             "A": (8.2, 0.3, 613_907_482_256),
             "B": (2.85, 1.0, 148_375_920_614),
@@ -140,7 +140,7 @@ def _write(demo: Demo, folder: Path) -> None:
     if run := demo.planned:
         plan = design(run.epsilon, DEFAULT_DELTA, run.sample_rate, run.steps, run.learning_rate, 1)
         stages = {
-            f"step-{end:03}": (stage.steps, stage.noise_multiplier, stage.learning_rate)
+            f"planned-{end:03}": (stage.steps, stage.noise_multiplier, stage.learning_rate)
             for end, stage in zip(plan.ends, plan.stages, strict=True)
         }
         training.train(data, round(run.sample_rate * size), run.seed, stages, folder)

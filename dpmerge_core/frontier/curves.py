@@ -21,12 +21,14 @@ def of(scorer: Scorer, measure: Epsilon) -> list[Curve]:
     """Those that have points. Only the averages of separate models follow the step-wise basis."""
     certified = measure.certified
     runs = cuts.lines(scorer, certified)
-    others = " of the other models" * bool(runs)
+    lc, rs = ("Best average", "Best random pick")
+    if runs:
+        lc, rs = ("The others, averaged", "The others, at random")
     averages = combination.frontier(scorer, measure) if combination.searches(scorer) else []
     picks = selection.frontier(scorer, certified)
     found = [
-        Curve("lc", f"Best average{others} (LC)", averages),
-        Curve("rs", f"Best random pick{others} (RS)", picks if len(picks) > bool(runs) else []),
+        Curve("lc", f"{lc} (LC)", averages),
+        Curve("rs", f"{rs} (RS)", picks if len(picks) > bool(runs) else []),
         *(Curve("run", run.name, points, run) for run, points in runs.items()),
         Curve("together", "All the runs, averaged", joint.line(scorer, certified)),
     ]

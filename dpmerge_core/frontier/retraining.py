@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -91,6 +92,7 @@ class Estimate:
         }
 
 
+@lru_cache(maxsize=4)
 def finished_runs(scorer: Scorer, delta: float) -> list[tuple[float, Model]]:
     """Each run's ε, rising, with the best finished run so far. Empty unless they span a range."""
     portfolio, singles = scorer.portfolio, scorer.singles()
@@ -168,3 +170,7 @@ def least_noise(run: Run, measure: Measure, limit: float) -> float:
     while excess(math.log(sigma)) > 0:
         sigma = round_up(sigma * 1.0001, 3)
     return sigma
+
+
+def forget() -> None:
+    finished_runs.cache_clear()

@@ -8,6 +8,7 @@ from dpmerge_core.accounting.figures import EpsilonBounds
 from dpmerge_core.common.display import listing, show_epsilon, show_share
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.workspace import Settings
+from dpmerge_core.frontier import retraining
 from dpmerge_core.ledger.state import LedgerState
 from dpmerge_core.merging.certified import own_figure
 from dpmerge_core.merging.evaluation import STEPWISE_CAVEAT, best_single, evaluate, score_of
@@ -98,14 +99,17 @@ def reading(
     lottery, repeated = decision.proposed.is_lottery, decision.draw.repeated
     plotted = stepwise if settings.basis == "stepwise" and stepwise.finite else certified
     rank, score = _score(scorer, merge, settings, lottery, effort)
+    side = _worst_outcome(portfolio, merge, delta) if lottery else _stepwise(stepwise, settings)
+    # The step-wise estimate is for averages of separate runs. Here it has nothing to add.
+    with_run = any(row.is_run for row in portfolio.by_series(merge.chosen(portfolio)[0]))
+    if with_run and not lottery and settings.basis == "certified":
+        side = _retraining(scorer, settings) or side
     return {
         **found,
         "rank": rank,
         "certified": _certified(decision, settings),
         "score": score,
-        "side": _worst_outcome(portfolio, merge, delta)
-        if lottery
-        else _stepwise(stepwise, settings),
+        "side": side,
         "across": plotted.epsilon if certified.finite else None,
         "sentence": _DRAWN_BEFORE * repeated + risks.of_merge(portfolio, *decision.covered).sentence
         if certified.finite
@@ -190,6 +194,18 @@ def _stepwise(figure: EpsilonBounds, settings: Settings) -> Tile:
     return _tile(
         label, help, f"ε {show_epsilon(figure.epsilon)}", both(figure), "· not a guarantee", tone
     )
+
+
+def _retraining(scorer: Scorer, settings: Settings) -> Tile | None:
+    if not (found := retraining.estimate(scorer, settings.target, settings.delta)):
+        return None
+    help = (
+        "What a new run, trained for exactly the target, would probably score. It is read off "
+        "between the finished runs here, and is not measured."
+    )
+    foot = f"From {listing(model.name for model in found.between)}."
+    value = scorer.metric.show(found.score.value)
+    return _tile(f"Retraining at ε {settings.target:g}", help, value, foot, "· an estimate")
 
 
 def _worst_outcome(portfolio: Portfolio, merge: Merge, delta: float) -> Tile:

@@ -103,15 +103,15 @@ def figure(
             yshift=-3,
         )
         taken.append((frame.across(point.price) + 0.04, frame.up(point.score) - 0.04))
-    spots = {id(line): [(p.price, p.score) for p in line.points] for line in drawn}
+    spots = {id(line): [(p.price, p.score) for p in _extended(line, frame)] for line in drawn}
     if dashed:
         name_dashed(plot, frame, spots[id(dashed)], COLOURS[dashed.kind], taken)
     everything = [*spots.values(), estimate]
     runs = [line for line in lines if line.run]
-    for line in lines:
+    for line in sorted(lines, key=lambda line: not line.run):
         if line.run is None or line is in_use or len(runs) <= _MOST_NAMED_RUNS:
             text = shortened(line.name) if line.run else line.name + caveats[line.kind]
-            above, colour = line.kind != "rs", COLOURS[line.kind]
+            above, colour = None if line.run else line.kind != "rs", COLOURS[line.kind]
             name_curve(plot, frame, spots[id(line)], above, text, colour, taken, everything)
     if estimate:
         name_curve(plot, frame, estimate, None, retraining.ESTIMATE, _GREY, taken, everything)
@@ -186,11 +186,15 @@ def _markers(
     plot.add_scatter(mode="markers", marker=marker, **_clickable(frame, scorer, points, by))
 
 
+def _extended(line: Curve, frame: Frame) -> list[Point]:
+    """A frontier holds for every larger ε. A run ends where its training did."""
+    onward = [] if line.run else [replace(line.points[-1], price=frame.right * 1.1)]
+    return [*line.points, *onward]
+
+
 def _curve(
     plot: go.Figure, frame: Frame, scorer: Scorer, line: Curve, by: str, *, dashed: bool = False
 ) -> None:
-    # A frontier holds for every larger ε. A run ends where its training did.
-    onward = [] if line.run else [replace(line.points[-1], price=frame.right * 1.1)]
     plot.add_scatter(
         mode="lines" if dashed or line.kind == "rs" else "lines+markers",
         marker={"size": 7 if line.kind == "lc" else 4},
@@ -201,7 +205,7 @@ def _curve(
             "width": 1.5 if dashed else 3,
             "shape": "hv" if line.kind == "lc" else "linear",
         },
-        **_clickable(frame, scorer, [*line.points, *onward], by),
+        **_clickable(frame, scorer, _extended(line, frame), by),
     )
 
 

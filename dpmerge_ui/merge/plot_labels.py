@@ -149,7 +149,7 @@ def name_curve(
             start, end = span(other, share)
             if end is not None:
                 gaps.append(max(frame.up(start or other[0][1]) - y, y - frame.up(end)) - 0.015)
-        beyond = max(share - frame.across(points[-1][0]), 0) * (above is None)
+        beyond = max(share + half - frame.across(points[-1][0]), 0)
         return (
             min(gaps) - 0.3 * (frame.up(high) - frame.up(low)) - 0.01 * abs(share - 0.55) - beyond
         )

@@ -16,7 +16,7 @@ from dpmerge_core.common import storage
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.demos import recipes
 from dpmerge_core.formats.workspace import Settings
-from dpmerge_core.frontier import combination, cuts, joint, selection
+from dpmerge_core.frontier import combination, cuts, joint, retraining, selection
 from dpmerge_core.merging.evaluation import evaluate
 from dpmerge_core.merging.merge import Merge
 from dpmerge_core.portfolio.model import Portfolio
@@ -163,7 +163,7 @@ def forget() -> None:
 
     for cache in (_own, _validation, _scored):
         cache.cache_clear()
-    frontiers = (combination, selection, cuts, joint)
+    frontiers = (combination, selection, cuts, joint, retraining)
     for module in (scorer, checks, compatibility, checkpoint, *frontiers, routes):
         module.forget()
     for key in st.session_state.keys() - {"workspace_name"}:

@@ -28,6 +28,21 @@ def url(tmp_path_factory, demo_cache):
         yield address
 
 
+@contextmanager
+def on_repeated_runs(url):
+    """A visitor at the demo of four ordinary models."""
+    with visitor(url) as page:
+        yield choose_repeated_runs(page)
+
+
+def choose_repeated_runs(page):
+    go(page, "Models")
+    page.get_by_text("Demo: repeated runs").click()
+    settle(page)
+    go(page, "Merge")
+    return page
+
+
 def upload(page, files, box=0):
     page.locator("input[type=file]").nth(box).set_input_files(files)
 
@@ -54,8 +69,8 @@ def tick(page, name):
     settle(page)
 
 
-def drag(page, name, share, release=True):
-    slider = page.get_by_role("slider", name=f"Weight of {name}")
+def drag(page, name, share, release=True, label="Weight of {}"):
+    slider = page.get_by_role("slider", name=label.format(name))
     track = slider.bounding_box()
     at = int(slider.input_value()) / int(slider.get_attribute("max"))
     y = track["y"] + track["height"] / 2
@@ -92,19 +107,67 @@ def download(page, button):
     return zipfile.ZipFile(io.BytesIO(event.value.path().read_bytes()))
 
 
+def shown_epsilon(page):
+    return float(tile(page, "certified").locator(".dp-value").inner_text().removeprefix("ε "))
+
+
 def test_the_first_screen_is_the_demo_and_fits_a_projector(url):
     with visitor(url) as page:
-        expect(tile(page, "certified")).to_contain_text(re.compile(r"ε 0.451\s*✓ within 0.5"))
+        expect(tile(page, "certified")).to_contain_text(re.compile(r"ε 0.6\d+\s*✓ within 0.7"))
         expect(page.get_by_text("public data")).to_be_in_viewport(ratio=1)
-        expect(page.get_by_text("Best average (LC)")).to_be_visible()
+        for name in ("Planned run", "averaged (LC)", "(RS)", "by RDP", "Retraining (an estimate)"):
+            expect(page.locator(".annotation-text", has_text=name)).to_be_visible()
         expect(page.get_by_role("button", name="Export this merge")).to_be_in_viewport(ratio=1)
         settle(page)
         if path := os.environ.get("DPMERGE_SCREENSHOT"):
             page.screenshot(path=path)
+        choose_repeated_runs(page)
+        expect(tile(page, "certified")).to_contain_text(re.compile(r"ε 0.451\s*✓ within 0.5"))
         set_target(page, 0.3)
         page.get_by_role("button", name="Find best").click()
         expect(page.get_by_text("unmerged")).to_be_visible()
         expect(tile(page, "certified")).to_contain_text("ε 0.250")
+        set_target(page, 0.8)
+        page.get_by_role("button", name="Find best").click()
+        expect(page.get_by_text("would probably win")).to_be_visible()
+        page.get_by_role("link", name="Plan a run for this target").click()
+        expect(page).to_have_url(re.compile("/plan"))
+
+
+def test_the_figures_follow_a_runs_cut_and_the_target_line(url):
+    with visitor(url) as page:
+        expect(page.locator(".dp-star b")).to_be_visible()
+        settle(page)
+
+        def figures():
+            sentence = page.locator(".dp-sentence").inner_text()
+            return star(page), shown_epsilon(page), tile(page, "score").inner_text(), sentence
+
+        before = figures()
+        drag(page, "Planned run", 1.0, release=False, label="Stop {} at")
+        expect(tile(page, "certified")).to_contain_text(re.compile(r"ε (4\.9\d|5\.00)"))
+        assert all(old != new for old, new in zip(before, figures(), strict=True))
+        page.mouse.up()
+        settle(page)
+        page.get_by_label("ε to stop Planned run at").fill("0,4")
+        page.keyboard.press("Enter")
+        expect(tile(page, "certified")).to_contain_text(re.compile(r"ε 0\.(3[89]\d|400)"))
+        settle(page)
+        line = page.get_by_role("slider", name="Target line").bounding_box()
+        page.mouse.move(line["x"] + 4, line["y"] + 10)
+        page.mouse.down()
+        page.mouse.move(line["x"] + 280, line["y"] + 10, steps=5)
+        page.mouse.up()
+        box = page.get_by_label("Target: ε at most", exact=True)
+        expect(box).not_to_have_value("0.7")
+        target = box.input_value()
+        page.reload()
+        expect(tile(page, "certified")).to_contain_text(f"within {target}")
+        assert 1.5 < shown_epsilon(page) <= float(target)
+        epsilon = shown_epsilon(page)
+        go(page, "Export")
+        certificate = json.loads(download(page, "Export").read("public/certificate.json"))
+    assert float(show_epsilon(certificate["certified"]["epsilon"])) == epsilon
 
 
 def test_upload_drag_and_export(url, trio, tmp_path):
@@ -204,7 +267,7 @@ def test_a_workspace_is_private_and_can_be_saved_deleted_and_opened(url, trio, t
 
 
 def test_the_figures_follow_the_thumb_and_the_zoom_stays(url):
-    with visitor(url) as page:
+    with on_repeated_runs(url) as page:
         page.get_by_text("Step-wise basis").click()
         expect(page.get_by_text("Best average (LC), step-wise")).to_be_visible()
         settle(page)
@@ -229,7 +292,7 @@ def test_the_figures_follow_the_thumb_and_the_zoom_stays(url):
 
 
 def test_typed_values_keys_locks_clicks_and_the_csv(url):
-    with visitor(url) as page:
+    with on_repeated_runs(url) as page:
         page.get_by_text("Pick one at random (RS)").click()
         expect(tile(page, "side")).to_contain_text("Least private outcome")
         tick(page, "D")
@@ -275,7 +338,7 @@ def test_many_slow_models_get_a_table_and_a_marked_estimate(url, tmp_path):
         expect(page.get_by_text("7,940 examples")).to_be_visible()
         go(page, "Merge")
         expect(percent(page, "m8")).to_be_attached()
-        expect(page.get_by_role("slider")).to_have_count(0)
+        expect(page.get_by_role("slider", name="Weight of")).to_have_count(0)
         expect(page.locator(".dp-star b")).to_be_visible()
         settle(page)
         tile(page, "score").evaluate(
@@ -340,7 +403,7 @@ def test_from_the_demo_to_a_report_that_equals_the_screen_and_the_certificate(ur
 
 
 def test_a_click_right_after_a_move_is_not_lost_and_a_stale_tab_exports_nothing(url):
-    with visitor(url) as page:
+    with on_repeated_runs(url) as page:
         expect(page.locator(".dp-star b")).to_be_visible()
         settle(page)
         page.get_by_label("Use D").click()
@@ -364,7 +427,7 @@ def test_a_demos_draw_affects_no_other_visitor_and_can_be_reset(url):
         expect(tile(page, "certified")).to_contain_text("of the draw")
         settle(page)
 
-    with visitor(url) as page:
+    with on_repeated_runs(url) as page:
         pick_at_random(page)
         go(page, "Export")
         page.get_by_role("button", name="Draw once and export").click()
@@ -374,7 +437,7 @@ def test_a_demos_draw_affects_no_other_visitor_and_can_be_reset(url):
         expect(page.get_by_text("this pick earns no discount")).to_be_visible()
         other = page.context.browser.new_context().new_page()
         other.goto(url)
-        pick_at_random(other)
+        pick_at_random(choose_repeated_runs(other))
         drag(other, "A", 0.9)
         settle(other)
         expect(tile(other, "certified")).to_contain_text("of the draw")

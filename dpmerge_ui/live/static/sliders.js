@@ -41,6 +41,7 @@ function buildRow(root, { name, index, cuts }, at) {
   const box = element("span", "dp-typed", line);
   const typed = element("input", "", box, { inputmode: "decimal", "aria-label": `Percent for ${name}` });
   box.append("%");
+  if (cuts > 1) box.prepend("weight ");
   const lock = element("button", "dp-lock", line, {
     "aria-label": `Lock ${name}`,
     title: "Keep this weight while the others move",
