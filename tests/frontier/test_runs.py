@@ -208,5 +208,5 @@ def test_a_thousand_checkpoints_are_ten_rows(tmp_path, cli):
     status, out, _ = cli("solve", tmp_path / "runs.csv", "--epsilon", 0.9, "--method", "lc")
     assert status == 0 and len(out.splitlines()) < 60 and "Ship r9-100" in out
     assert account(models, "lc", [0] * 999 + [1]).certified.epsilon <= 0.9
-    with pytest.raises(InputError, match="over 1,?000 models"):
+    with pytest.raises(InputError, match=r"over 1,?000 models"):
         dpmerge.load_portfolio(write_table(tmp_path / "more.csv", [*rows, row("one more")]))
