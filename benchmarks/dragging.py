@@ -6,12 +6,13 @@ import statistics
 import sys
 from pathlib import Path
 
+from playwright.sync_api import Page
 from report import Report
 
 from dpmerge_core.demos import recipes
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from browsing import server, settle, visitor
+from browsing import go, server, settle, visitor
 
 TRIVIAL = "import streamlit as st\nst.text(f'value {st.slider(\"x\", 0, 100, 50)}')\n"
 STREAMLIT = [sys.executable, "-m", "streamlit", "run", "app.py", "--server.address=127.0.0.1"]
@@ -62,12 +63,39 @@ def trivial(folder: Path) -> float:
     return median(delays)
 
 
+def dragged(page: Page, slider: str, tile: str, y_share: float = 0.5) -> float:
+    """The pointer goes back and forth over a slider's track, or over the plot."""
+    thumb = page.get_by_role("slider", name=slider).bounding_box()
+    on_plot = slider == "Target line"
+    track, delays = page.locator(".nsewdrag").bounding_box() if on_plot else thumb, []
+    y = thumb["y"] + y_share * thumb["height"]
+    page.mouse.move(thumb["x"] + 0.3 * thumb["width"], y)
+    page.mouse.down()
+    watched = [[f"[data-tile={tile}] .dp-value", "text"], [".dp-star", "style"]]
+    for share in PLACES:
+        page.wait_for_timeout(150)
+        page.evaluate(WATCH, ["pointermove", watched])
+        page.mouse.move(track["x"] + (share - 0.2) * track["width"], y)
+        delays.append(page.evaluate("() => window.delay"))
+    page.mouse.up()
+    settle(page)
+    return median(delays)
+
+
 def ours(folder: Path) -> dict[str, float]:
     found = {}
     with (
         server([sys.executable, "-m", "dpmerge", "app"], folder, DPMERGE_HOME=folder) as url,
         visitor(url) as page,
     ):
+        page.locator(".dp-star b").wait_for()
+        settle(page)
+        found["a run's cut"] = dragged(page, "Stop Planned run at", "certified")
+        found["the target line"] = dragged(page, "Target line", "certified", 0.03)
+        go(page, "Models")
+        page.get_by_text("Demo: repeated runs").click()
+        settle(page)
+        go(page, "Merge")
         for method, switch, tile in (
             ("LC", "Step-wise basis", "side"),
             ("RS", "Pick one at random (RS)", "certified"),
@@ -76,30 +104,13 @@ def ours(folder: Path) -> dict[str, float]:
             settle(page)
             page.get_by_label("Use D").check()
             settle(page)
-            slider = page.get_by_role("slider", name="Weight of D")
-            track, delays = slider.bounding_box(), []
-            y = track["y"] + track["height"] / 2
-            page.mouse.move(track["x"] + 0.3 * track["width"], y)
-            page.mouse.down()
-            for share in PLACES:
-                page.wait_for_timeout(150)
-                page.evaluate(
-                    WATCH,
-                    [
-                        "pointermove",
-                        [[f"[data-tile={tile}] .dp-value", "text"], [".dp-star", "style"]],
-                    ],
-                )
-                page.mouse.move(track["x"] + (share - 0.2) * track["width"], y)
-                delays.append(page.evaluate("() => window.delay"))
-            page.mouse.up()
-            settle(page)
-            found[method] = median(delays)
+            found[method] = dragged(page, "Weight of D", tile)
     return found
 
 
 def run(report: Report) -> None:
-    recipes.cached_demo("repeated")
+    for name in ("planned", "repeated"):
+        recipes.cached_demo(name)
     home = Path(os.environ["DPMERGE_HOME"])
     baseline = trivial(home)
     for method, delay in ours(home).items():

@@ -94,7 +94,7 @@ def run(report: Report) -> None:
         f"{fast * 1e3:.1f} ms, {slow * 1e3:,.0f} ms",
     )
 
-    for name in recipes.DEMOS:
+    for name in ("repeated", "ladder"):
         folder = recipes.cached_demo(name)
         scorer = Scorer(
             dpmerge.load_portfolio(folder), dpmerge.load_validation(folder / "validation.csv")

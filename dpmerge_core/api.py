@@ -8,6 +8,7 @@ from pathlib import Path
 from dpmerge_core.accounting.figures import DEFAULT_DELTA
 from dpmerge_core.audit import hidden_state
 from dpmerge_core.audit.hidden_state import Audit
+from dpmerge_core.common.display import first_problems
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.assessment import Assessment
 from dpmerge_core.frontier.solution import Solution
@@ -59,7 +60,7 @@ def load_portfolio(
         raise InputError(f"{error.filename or path}: {error.strerror}. Check the path.") from None
     draft = build.build(read, notices)
     if draft.problems:
-        raise InputError("\n".join(draft.messages))
+        raise InputError("\n".join(first_problems(draft.problems.values())))
     return replace(draft.portfolio, source=path, folder=base, factories=factories)
 
 

@@ -58,3 +58,11 @@ def quoted(text: object) -> str:
 def escape_markdown(text: str) -> str:
     """Makes users' text literal: no links, images, HTML, maths or emoji codes."""
     return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(text.split()))
+
+
+def first_problems(messages: Iterable[str], most: int = 10) -> list[str]:
+    """One fault in a run is one in each of its hundreds of checkpoints."""
+    found = list(dict.fromkeys(messages))
+    if (more := len(found) - most) > 1:
+        return [*found[:most], f"There are {more:,} more problems."]
+    return found

@@ -102,7 +102,7 @@ def cached_demo(name: str) -> Path:
     with FileLock(folder.parent / "lock"):
         if not (folder / "runs.csv").exists():
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-                _write(DEMOS[name], Path(scratch, "demo"))
+                train_demo(DEMOS[name], Path(scratch, "demo"))
                 shutil.rmtree(folder, ignore_errors=True)
                 Path(scratch, "demo").rename(folder)
     return folder
@@ -127,7 +127,7 @@ def write_demo(name: str, out: Path) -> None:
         ) from None
 
 
-def _write(demo: Demo, folder: Path) -> None:
+def train_demo(demo: Demo, folder: Path) -> None:
     from dpmerge_core.demos import training
 
     folder.mkdir()

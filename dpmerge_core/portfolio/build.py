@@ -17,8 +17,6 @@ from dpmerge_core.reading.model_files import ModelFiles
 from dpmerge_core.reading.settings import ignored
 from dpmerge_core.steps import RunOfModel
 
-_MOST_MESSAGES = 10
-
 
 @dataclass(frozen=True)
 class Draft:
@@ -28,14 +26,6 @@ class Draft:
     problems: dict[str, str]
     # Where the problem is a question, which a form can answer.
     questions: dict[str, tuple[Question, ...]]
-
-    @property
-    def messages(self) -> tuple[str, ...]:
-        """The first few problems. One fault in a run is one in each of its checkpoints."""
-        found = list(dict.fromkeys(self.problems.values()))
-        if (more := len(found) - _MOST_MESSAGES) > 1:
-            return (*found[:_MOST_MESSAGES], f"{more:,} more models have a problem too.")
-        return tuple(found)
 
 
 def build(read: Sequence[ModelFiles], notices: Sequence[Notice] = ()) -> Draft:

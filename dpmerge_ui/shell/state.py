@@ -118,7 +118,7 @@ def _own(name: str, version: str) -> Loaded:
     factories = tuple(map(factory_from, json.loads(os.environ.get("DPMERGE_MODELS", "[]"))))
     portfolio = replace(draft.portfolio, factories=factories)
     waiting = tuple((name, draft.problems[name], asked) for name, asked in draft.questions.items())
-    return Loaded(portfolio, draft.messages, waiting=waiting)
+    return Loaded(portfolio, tuple(draft.problems.values()), waiting=waiting)
 
 
 @lru_cache(maxsize=4)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import streamlit as st
 
 from dpmerge_core.common.display import escape_markdown as plain
-from dpmerge_core.common.display import listing
+from dpmerge_core.common.display import first_problems, listing
 from dpmerge_core.demos import recipes
 from dpmerge_ui.shell.state import Loaded
 
@@ -26,7 +26,7 @@ def warn(messages: Iterable[str]) -> None:
 
 
 def fail(messages: Iterable[str]) -> None:
-    for message in messages:
+    for message in first_problems(messages):
         st.error(plain(message), icon=":material/error:")
 
 
