@@ -1,4 +1,4 @@
-"""`solve`, and `export` with `verify`: a planned run of 60 checkpoints against four plain models."""
+"""`solve`, and `export` with `verify`: a run of 60 checkpoints against four plain models."""
 
 import resource
 import statistics
