@@ -7,8 +7,9 @@ import os
 import re
 from pathlib import Path
 
+import oracles
 import pytest
-from helpers import account, codes, run
+from helpers import account, codes, portfolio, run
 from pytest import approx
 
 import dpmerge
@@ -99,3 +100,20 @@ def test_files_that_were_misread(folder):
         assert result.accuracy == approx(truth["accuracy"], abs=1e-4)
     if expect == "warning":
         assert truth["code"] in codes(result)
+
+
+@pytest.mark.parametrize("mistake", ["parent", "run_id"])
+def test_a_corrected_table_gets_no_free_export(tmp_path, mistake):
+    def export(table, name, **options):
+        models = dpmerge.load_portfolio(DATA / "mistaken_lineage" / f"{table}_{mistake}.csv")
+        merge = dpmerge.Merge("lc", [one == name for one in models.names])
+        return dpmerge.export(models, merge, tmp_path / name, report=False, **options)
+
+    dpmerge.ledger.register("P", epsilon=2.5)
+    export("wrong", "a")
+    with pytest.raises(dpmerge.Refused, match=r"1[45]\d(\.\d)?%"):
+        export("right", "b")
+    export("right", "b", override="To average the two")
+    both = portfolio(tmp_path, *({"name": n, "file": f"{n}/public/model.pt"} for n in "ab"))
+    steps = 2000 if mistake == "parent" else 1900
+    assert account(both).certified.pld == approx(oracles.pld((1.5, 0.02, steps)), rel=2e-3)
