@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from dpmerge_core.accounting import figures
@@ -216,11 +217,15 @@ def best_single(scorer: Scorer, target: float, delta: float) -> tuple[Model, Sco
 
 
 def best_of(scorer: Scorer, fits: Callable[[Model], bool]) -> tuple[Model, Score] | None:
-    """The best model that fits. Of equals, a run's earliest."""
+    """The best model that fits. Of equals, the most private."""
     singles, rows = scorer.singles(), scorer.portfolio.series
     within = [m for row in rows for m in row.models[: row.count_within(fits)] if m in singles]
     ranked = sorted(within, key=lambda model: -singles[model].value)
-    return next(((model, singles[model]) for model in ranked if fits(model)), None)
+    for _, equals in groupby(ranked, key=lambda model: singles[model].value):
+        if found := list(filter(fits, equals)):
+            model = min(found, key=lambda m: own_figure(m, figures.DEFAULT_DELTA).epsilon or 0.0)
+            return model, singles[model]
+    return None
 
 
 def _delta_warnings(models: list[Model], delta: float) -> list[Notice]:
