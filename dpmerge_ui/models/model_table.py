@@ -34,8 +34,9 @@ _USUAL = {
 _RESEEDING = """\
 torch.manual_seed(0)  # the same start for every run, so that the models average well
 model = build_model()
-torch.seed()          # then fresh noise and batches, from the operating system
-model, optimizer, loader = PrivacyEngine().make_private(module=model, ...)"""
+model, optimizer, loader = engine.make_private(module=model, ...)
+with dpmerge.watch("runs/a", engine=engine, module=model, optimizer=optimizer, data_loader=loader):
+    ...  # your loop, with noise and batches from the operating system"""
 
 
 def reset_editor() -> None:
