@@ -17,12 +17,12 @@ _ADAM_BETA_2 = 0.999
 class Constants:
     """μ is a prefix's Gaussian-DP parameter, and its travel is the sum of its learning rates."""
 
-    travel_share: float = 0.75  # of a plain run's travel, at the ε where its rate was tuned
-    travel_power: float = 0.8  # travel grows as μ to this power
+    travel_share: float = 1.0  # of a plain run's travel, at the ε where its rate was tuned
+    travel_power: float = 1.05  # travel grows as μ to this power
     steps_power: float = 0.5  # and the steps taken, to this one
 
 
-CONSTANTS = Constants()
+CONSTANTS = Constants()  # chosen by benchmarks/experiments/planned_constants.py
 
 
 def checkpoints_needed(low: float, high: float) -> int:
