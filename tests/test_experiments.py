@@ -20,11 +20,16 @@ import dpsgd
 import features
 import mean_estimation
 import network
+import planned
+import planned_runs
+import planned_sites
 import plots
 import portfolios
 import splits
+import stacked
 import study
 import summary
+from planned_tasks import Task
 from setting import Setting, climb
 
 
@@ -146,3 +151,71 @@ def test_a_study_leaves_a_portfolio_that_opens_with_scores(tmp_path):
     )
     assert opened.certified.epsilon == pytest.approx(4, rel=0.01)
     assert opened.accuracy > 0.7 and not opened.warnings
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam])
+def test_stacked_runs_take_the_steps_of_opacus(kind):
+    from opacus import GradSampleModule
+    from opacus.optimizers import DPOptimizer
+
+    rows, first = blobs(60), stacked.start((6, 5, 3), 0)
+    rates = torch.tensor([[0.1, 0.3, 0.2], [0.5, 0.1, 0.4]])
+    ours = stacked.train(first, rows, 1, 0 * rates, rates, [3], 0, kind is torch.optim.Adam)
+    for run, schedule in enumerate(rates.tolist()):
+        model = nn.Sequential(nn.Linear(6, 5), nn.ReLU(), nn.Linear(5, 3))
+        for linear, (layer,) in zip(model[::2], first, strict=True):
+            linear.load_state_dict({"weight": layer[:, :-1], "bias": layer[:, -1]})
+        private = GradSampleModule(model)
+        optimizer = DPOptimizer(
+            kind(model.parameters()), noise_multiplier=0, max_grad_norm=1, expected_batch_size=60
+        )
+        for rate in schedule:
+            optimizer.param_groups[0]["lr"] = rate
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(private(rows.x), rows.y).backward()
+            optimizer.step()
+        for linear, layer in zip(model[::2], ours, strict=True):
+            theirs = torch.column_stack([linear.weight, linear.bias])
+            torch.testing.assert_close(layer[run, 0], theirs, atol=1e-4, rtol=1e-3)
+
+
+def test_stacked_runs_add_each_steps_own_noise():
+    # With inputs of zero, only noise moves the weights.
+    rows = splits.Rows(torch.zeros(40, 2000), torch.arange(40) % 3)
+    first = stacked.start((2000, 3), 0)
+    sigmas, rates = torch.tensor([[3.0, 1], [1, 4]]), torch.tensor([[1.0, 4], [5, 3]])
+    (layer,) = stacked.train(first, rows, 0.25, sigmas, rates, [2], 0)
+    moved = (layer[:, 0] - first[0])[..., :-1].flatten(1)
+    assert moved.std(1).tolist() == pytest.approx([5 / 10, 13 / 10], rel=0.04)
+
+
+def test_unspent_is_the_widest_gap():
+    assert planned.unspent([1, 2, 2.5], 3) == 0.5
+    assert planned.unspent([1, 1.25], 5) == 0.75
+
+
+@pytest.mark.slow
+def test_a_planned_study_chooses_nothing_by_its_test_rows(tmp_path):
+    def measured(test):
+        data = splits.split(blobs(600), test, 200)
+        task = Task("Tiny", data, tmp_path / str(test.y[0].item()), (), 1, sample_rate=1, steps=64)
+        return task, planned.measure(task, (0, 1))
+
+    rows = blobs(150, 1)
+    task, found = measured(rows)
+    shifted = [measured(splits.Rows(rows.x, (rows.y + by) % 3))[1] for by in (1, 2)]
+    # The same models meet each row's prediction under exactly one of the three labellings.
+    for field in ("planned", "retrained", "separate"):
+        assert sum(getattr(one, field) for one in (found, *shifted)) == pytest.approx(1)
+    assert found.planned[-1].min() > 0.85
+    # With full batches, ε depends on the sum of 1/σ² alone.
+    assert planned.precision(found.plan, 5) == pytest.approx(1, rel=0.003)
+    assert "| Tiny |" in planned.markdown([found])
+    planned.plot([found], tmp_path / "plot.png")
+
+    cut = planned_runs.up_to(1, found.plan, [torch.tensor([s.epsilon for s in found.plan.stages])])
+    assert 0.95 < cut[0][-1] <= 1
+    assert min(planned_sites.compare(task, 5, (0,)).average) > 0.85
+    assert planned_sites.certified(task, 1, disjoint=True) == pytest.approx(1, rel=0.002)
+    assert planned_sites.certified(task, 1, disjoint=False) > 2

@@ -37,12 +37,12 @@ def read(path: Path) -> tuple[Rows, Rows]:
     return Rows(x, y.long().flatten()), Rows(test_x, test_y.long().flatten())
 
 
-def split(train: Rows, test: Rows) -> Splits:
-    """Holds out the last tenth for validation, and standardises by it.
+def split(train: Rows, test: Rows, held_out: int | None = None) -> Splits:
+    """Holds out the last rows, by default a tenth, for validation, and standardises by them.
 
     No ε would cover a mean or a scale that was fitted on the private rows.
     """
-    cut = len(train.y) - len(train.y) // 10
+    cut = len(train.y) - (held_out or len(train.y) // 10)
     public = train.x[cut:].float()
     mean = public.mean(0)
     scale = (public - mean).std()
