@@ -55,7 +55,8 @@ def checked(plan: Plan) -> tuple[Plan, dict[str, Any]]:
         st.info("This budget is for a person. Say how many records one can have.")
         return plan, {"dataset": name}
     try:
-        plan = with_budget(plan, name, records, parts, ledger)
+        with st.spinner("Checking the budget…"):
+            plan = with_budget(plan, name, records, parts, ledger)
     except InputError as error:
         words.fail([form.in_its_words(error)])
         return plan, {"dataset": name}
