@@ -312,7 +312,7 @@ def test_typed_values_keys_locks_clicks_and_the_csv(url):
         expect(page.get_by_text("'lots' is no weight")).to_be_visible()
         settle(page)
         # The LC frontier's second point is the best average of two.
-        point = page.locator(".scatterlayer .trace").nth(2).locator(".point").nth(1).bounding_box()
+        point = page.locator(".scatterlayer .point").nth(1).bounding_box()
         page.mouse.click(point["x"] + point["width"] / 2, point["y"] + point["height"] / 2)
         expect(tile(page, "certified")).to_contain_text("ε 0.363")
         expect(page.get_by_role("radio", name="Average the weights")).to_be_checked()
