@@ -54,7 +54,7 @@ DEMOS = {
             "B": (2.85, 1.0, 148_375_920_614),
             "C": (1.1, 2.2, 870_462_315_739),
         },
-        planned=Planned("Planned run", (0.25, 5), 0.0625, 320, 0.6, 495_120_836_477),
+        planned=Planned("Planned run", (0.25, 5), 0.0625, 320, 0.5, 495_120_836_477),
     ),
     "repeated": Demo(
         "Repeated runs",

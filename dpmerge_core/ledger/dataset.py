@@ -43,7 +43,7 @@ class Dataset:
         default_factory=dict
     )  # by request
     receipts: dict[str, tuple[tuple[int, Receipt], ...]] = field(default_factory=dict)  # by holder
-    # The most records a person that each checkpoint, or outside release, was charged for.
+    # The most records a person that each checkpoint, draw or outside release was charged for.
     groups: dict[str | int, int] = field(default_factory=dict)
     checkpoints: set[str] = field(default_factory=set)  # that were released, or were ancestors
     voided: set[int] = field(default_factory=set)
@@ -84,7 +84,9 @@ class Dataset:
         for receipt in (*body.receipts, *keyed):
             self.add_receipt(number, receipt)
         if records := body.records_per_person:
-            self.groups |= {one: max(self.groups.get(one, 1), records) for one in body.fingerprints}
+            # A draw was charged for the models that it did not pick, too.
+            holders = [*body.fingerprints, *[body.request] * (body.method == "rs")]
+            self.groups |= {one: max(self.groups.get(one, 1), records) for one in holders}
 
     def add_receipt(self, number: int, receipt: Receipt) -> None:
         self.receipts[receipt.holder] = (*self.receipts.get(receipt.holder, ()), (number, receipt))

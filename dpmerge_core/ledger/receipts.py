@@ -169,7 +169,7 @@ def receipts_for(
 
 
 def unlisted(
-    portfolio: Portfolio, dataset: Dataset, unpaid: Sequence[Stretch], most: int = 3
+    portfolio: Portfolio, dataset: Dataset, unpaid: Sequence[Stretch], most: int = 100
 ) -> list[tuple[int, Receipt]]:
     """The latest receipts for steps like these, whose checkpoint the table does not list."""
     listed = {holder for holder, _, _ in _evidence(portfolio)}

@@ -8,7 +8,16 @@ from functools import partial
 
 from dpmerge_core.common.display import listing
 from dpmerge_core.common.errors import InputError, Notice
-from dpmerge_core.portfolio import checks, evidence, lineage, noise, noise_check, own_steps, seeds
+from dpmerge_core.portfolio import (
+    checks,
+    evidence,
+    lineage,
+    noise,
+    noise_check,
+    own_steps,
+    parts,
+    seeds,
+)
 from dpmerge_core.portfolio.metadata import Training, parse_row
 from dpmerge_core.portfolio.model import Model, Portfolio
 from dpmerge_core.portfolio.own_steps import Resolution
@@ -68,7 +77,9 @@ def build(read: Sequence[ModelFiles], notices: Sequence[Notice] = ()) -> Draft:
             problems.setdefault(name, f"{where[name]}: fix its ancestor {min(faulty)} first.")
 
     records = checks.records_per_person(everyone, unit)
-    lineages = lineage.with_parts(family.linked, resolved)
+    unclear = parts.unclear(part for one in everyone for part in one.training.part or ())
+    notices += [parts.warning(unclear.values())] * bool(unclear)
+    lineages = lineage.with_parts(family.linked, resolved, unclear.keys())
     models = [
         _model(files, resolved[files.name], lineages[files.name])
         for files in read

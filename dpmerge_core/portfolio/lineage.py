@@ -1,7 +1,7 @@
 """Which steps models share: checkpoints of one run, and parents."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from itertools import chain, combinations, pairwise, product
 
@@ -206,7 +206,7 @@ def _before(lineage: Lineage) -> set[tuple[RunKey, int]]:
 
 
 def with_parts(
-    linked: Mapping[str, Lineage], resolved: Mapping[str, Resolution]
+    linked: Mapping[str, Lineage], resolved: Mapping[str, Resolution], unclear: Set[str]
 ) -> dict[str, Lineage]:
     """A run has seen the parts of all its checkpoints so far. One that names none saw them all."""
     spelt: dict[str, str] = {}
@@ -217,6 +217,7 @@ def with_parts(
     ]
     for run, stated in sorted(runs, key=lambda pair: pair[0].length):
         named = frozenset(spelt.setdefault(name_key(part), part) for part in stated)
+        named = named if unclear.isdisjoint(map(name_key, named)) else frozenset()
         before = so_far.get(run.key, named)
         parts[run.key, run.length] = so_far[run.key] = named and before and named | before
 

@@ -33,6 +33,7 @@ class Spending:
     warnings: tuple[Notice, ...] = ()
     dataset_typo_warning: Notice | None = None
     undercharged: str = ""  # why earlier releases cost more than the ledger shows
+    is_out: bool = False  # whether the models that would ship were released before
 
     @cached_property
     def fits(self) -> bool:
@@ -47,8 +48,19 @@ class Spending:
         assert self.dataset and self.dataset.budget
         claimed = any(run.claim and run.claim.delta for one in self.charge.outcomes for run in one)
         why = " A model that is known only by an (ε, δ) cannot be charged: give its σ, q and steps."
+        hints = [why] * claimed
+        if self.is_out:
+            hints.append(
+                " These weights were released before. If this table corrects that one, the budget "
+                "is passed already, and only an override puts that on record."
+            )
+        if self.parts and not self.dataset.budget.parts:
+            hints.append(
+                " The budget has no parts, so these models' parts add up. If they hold different "
+                "people, name them with `dpmerge ledger add-part`."
+            )
         limit = self.dataset.budget.epsilon
-        return f"This export would pass the budget of ε {limit:g}. {self.sentence}{why * claimed}"
+        return f"This export would pass the budget of ε {limit:g}. {self.sentence}{''.join(hints)}"
 
     @property
     def sentence(self) -> str:
@@ -76,7 +88,8 @@ def spending(
     _check_unit(portfolio, known)
     runs = union(outcome.steps for outcome in outcomes)
     parts = {run.key: sorted(commands.parts_of(known, [*run.parts])) for run in runs if run.parts}
-    repeats = known.exports.get(draws.request_id(portfolio, evaluation.merge), ()) if known else ()
+    request = draws.request_id(portfolio, evaluation.merge)
+    repeats = known.exports.get(request, ()) if known else ()
 
     def charge_for(new: Sequence[Sequence[Stretch]]) -> Charge:
         priced = tuple(tuple(stretch.priced() for stretch in one) for one in new)
@@ -86,36 +99,41 @@ def spending(
     # Once a draw is made, its result is revealed for certain.
     certain = drawn.steps if drawn else ()
     unpaid = {outcome: coverage.unpaid(union([outcome.steps, certain])) for outcome in outcomes}
-    warnings = []
     shipped = drawn or next(iter(outcomes))
-    old = (n for n, entry in repeats if repeats_version_1(entry, portfolio, shipped, parts))
-    if (number := next(old, None)) and unpaid[shipped]:
+    if any(
+        _paid_in_full(one) and repeats_version_1(one, portfolio, shipped, parts)
+        for _, one in repeats
+    ):
         unpaid[shipped] = []
-        warnings += [_unproven(number)] * (not any(dict(repeats)[number].charge.outcomes))
+    charged = unpaid
     if drawn and known and repeats:
         # The draw's mixture is owed again only if this table makes it larger than what was paid.
         afresh = Coverage(portfolio, known, parts, without=dict(repeats))
         mixture = charge_for([afresh.unpaid(outcome.steps) for outcome in outcomes])
         if mixture.is_within([known.charges[number] for number, _ in repeats]):
-            unpaid = dict.fromkeys(outcomes, unpaid[drawn])
+            unpaid = charged = dict.fromkeys(outcomes, unpaid[drawn])
+        else:
+            # The draw's own receipt was bought at the smaller mixture, so it gives no credit.
+            sure = certain if unpaid[drawn] else ()
+            charged = {one: afresh.unpaid(union([one.steps, sure])) for one in outcomes}
 
-    new = [stretch for stretches in unpaid.values() for stretch in stretches]
+    new = [stretch for stretches in charged.values() for stretch in stretches]
     everyone = portfolio.with_ancestors(evaluation.merge.chosen(portfolio)[0])
     undercharged = ""
     if known and known.budget and new and (records := portfolio.stated_records):
         released = portfolio.with_ancestors(shipped.models) if drawn or len(outcomes) == 1 else []
-        undercharged = known.undercharged(
-            records, [m.fingerprint for m in released if m.checkpoint]
-        )
+        again = [request, *(model.fingerprint for model in released if model.checkpoint)]
+        undercharged = known.undercharged(records, again)
     return Spending(
         name,
         known,
-        charge_for(list(unpaid.values())),
+        charge_for(list(charged.values())),
         unpaid,
         parts,
-        (*warnings, *(_missing_evidence(portfolio, known, new) if known else ())),
+        tuple(_missing_evidence(portfolio, known, new) if known else ()),
         _dataset_typo_warning(name, ledger, everyone),
         undercharged,
+        bool(known and all(model.fingerprint in known.checkpoints for model in shipped.models)),
     )
 
 
@@ -135,25 +153,25 @@ def repeats_version_1(
     )
 
 
-def _unproven(entry: int) -> Notice:
-    message = (
-        f"This repeats entry {entry}, so it is free. An earlier dpmerge took its steps for those "
-        "of another export, and charged nothing. If they were a separate run, record them with "
-        "`dpmerge ledger add`."
-    )
-    return Notice("unproven_credit", message)
+def _paid_in_full(entry: ExportEntry) -> bool:
+    """Any discount that a version 1 entry got rests on a table which may have been wrong."""
+
+    def steps(runs: Sequence[StoredRun]) -> Counter[StoredRun]:
+        return Counter(StoredRun.of(run.run(), "") for run in runs)
+
+    return steps(entry.revealed) in map(steps, entry.charge.outcomes)
 
 
 def _missing_evidence(
     portfolio: Portfolio, dataset: Dataset, new: Sequence[Stretch]
 ) -> list[Notice]:
     found = receipts.unlisted(portfolio, dataset, new)
-    files = [f"{receipt.file or 'the checkpoint'} (entry {n})" for n, receipt in found]
+    files = [f"{receipt.file or 'the export'} (entry {n})" for n, receipt in found]
     message = (
-        f"Steps like these were paid for with {listing(dict.fromkeys(files))}, which this table "
-        "does not list, so these are charged in full. If such a file is a parent of these models, "
-        "or a checkpoint of their run, list it with that parent or run_id, and the steps that they "
-        "share are free. Separate runs share none."
+        f"Steps with the same settings were paid for with {listing(dict.fromkeys(files), 4)}, "
+        "which this table does not list. If those were separate runs, the charge is right. If they "
+        "were parents of these models, or checkpoints of their run, list each with that parent or "
+        "run_id, and the steps that they share are free."
     )
     return [Notice("unlisted_receipt", message)] * bool(files)
 

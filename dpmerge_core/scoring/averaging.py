@@ -31,7 +31,9 @@ def check_unchanged(model: Model) -> None:
         )
         or now.tensors.keys() != then.tensors.keys()
     ):
-        raise InputError(f"{model.file.name}: it has changed since it was read. Load it again.")
+        raise InputError(
+            f"{model.file.name}: it has changed or gone since it was read. Load it again."
+        )
 
 
 def load(model: Model) -> Tensors:

@@ -114,7 +114,8 @@ def test_old_entries_give_credit_where_their_fingerprints_prove_it(old):
     right = dpmerge.load_portfolio(old / "lineage" / "right.csv")
     with pytest.raises(Refused, match="would pass the budget"):
         exported(right, [1, 1], old / "both")
-    assert "unproven_credit" in codes(exported(right, [1, 0], old / "retry"))
+    with pytest.raises(Refused, match=r"released before.*only an override"):
+        exported(right, [1, 0], old / "retry")
 
 
 def test_fine_tuning_an_old_export_costs_the_new_steps_unless_its_key_is_in_doubt(old):

@@ -25,6 +25,23 @@ def runs(count):
         (["x", "y", ""], 2),
         (["Site A", "site-a", "b"], 2),
         (["x", "x", "x"], 3),
+        *(
+            (["x", "y", both], 2)
+            for both in (
+                '["x", "y"]',
+                "('x', 'y')",
+                "x,y",
+                "x + y",
+                "x/y",
+                "X and Y",
+                "All",
+                "?",
+                "[]",
+            )
+        ),
+        (["1", "2", "01"], 2),
+        (["1", "2", "1.0"], 2),
+        (["2026/11", "2026/12", "R&D"], 1),
     ],
 )
 def test_an_average_costs_its_worst_part(tmp_path, parts, count):

@@ -1,6 +1,7 @@
 """What is charged again, and what is free."""
 
 import shutil
+from types import SimpleNamespace
 
 import oracles
 import pytest
@@ -148,3 +149,34 @@ def test_an_unknown_method_raises(tmp_path):
     object.__setattr__(merge, "method", "ties")
     with pytest.raises(ValueError, match="no merge method 'ties'"):
         evaluate(models(tmp_path, a=3, b=3), merge)
+
+
+@pytest.fixture
+def draws_the_first(monkeypatch):
+    first = SimpleNamespace(choices=lambda outcomes, chances: outcomes)
+    monkeypatch.setattr("dpmerge_core.release.export.secrets.SystemRandom", lambda: first)
+
+
+def test_a_draw_from_a_corrected_table_pays_that_tables_mixture_once(tmp_path, draws_the_first):
+    ledger.register(DATASET, epsilon=30)
+    export(models(tmp_path / "wrong", b={}, f={"steps": 10}), [1, 9], "rs")
+    right = models(tmp_path / "right", b={}, f={"steps": 10, "parent": "b"})
+    entry, paid = export(right, [1, 9], "rs").entry, spent()
+    # Either outcome reveals all of b.
+    assert paid >= renyi((1.5, 0.02, 1000))
+    assert (export(right, [1, 9], "rs").entry, spent()) == (entry, paid)
+
+
+def test_more_records_a_person_reprices_the_draw_and_not_only_its_result(tmp_path, draws_the_first):
+    def table(records, **rows):
+        cells = {name: one | {"records_per_person": records} for name, one in rows.items()}
+        return models(tmp_path / f"{records} {[*rows]}", **cells)
+
+    ledger.register(DATASET, epsilon=30, unit="person")
+    pair, later = {"a": {"steps": 10}, "b": {"steps": 20}}, {"z": {"steps": 5}}
+    export(table(1, **pair), [9, 1], "rs")
+    export(table(2, **pair), [1, 0], override="To correct it")
+    with pytest.raises(Refused, match="were charged with records_per_person 1"):
+        export(table(2, **later), [1])
+    export(table(2, **pair), [9, 1], "rs")
+    assert export(table(2, **later), [1]).entry

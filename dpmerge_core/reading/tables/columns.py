@@ -53,6 +53,9 @@ def _accuracy(text: str) -> float:
 
 
 def _names(text: str) -> tuple[str, ...]:
+    """'a; b', or a list as JSON or Python writes it."""
+    if text[:1] + text[-1:] in ("[]", "()", "{}"):
+        return _settings(text[1:-1])
     return tuple(filter(None, map(str.strip, text.split(";"))))
 
 
