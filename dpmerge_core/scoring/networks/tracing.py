@@ -20,7 +20,9 @@ def layers_of(module: nn.Module) -> str | None:
     shapes = {unwrapped(key): tuple(t.shape) for key, t in module.state_dict().items()}
     try:
         alone = layers.kind_of(type(module).__name__)
-        text = layers.describe([_of_module(module, "")] if alone else _chain(module))
+        # With gradients on, Opacus's hook on a custom layer would keep the tracer's proxies.
+        with torch.no_grad():
+            text = layers.describe([_of_module(module, "")] if alone else _chain(module))
         layers.bound(layers.parse(text), shapes)
     except Exception:
         # Tracing fails in many ways, and the checkpoint is whole without the layers.

@@ -16,7 +16,7 @@ from opacus.utils.adaptive_clipping.adaptive_clipping_utils import (
 from opacus.utils.fast_gradient_clipping_utils import DPTensorFastGradientClipping
 
 from dpmerge_core.common.errors import InputError
-from dpmerge_core.training.watching import entropy
+from dpmerge_core.training.watching import entropy, ghost
 from dpmerge_core.training.watching.adaptive import AdaptiveClipping
 from dpmerge_core.training.watching.patches import wrapped
 from dpmerge_core.training.watching.weights import checksum
@@ -70,6 +70,7 @@ class Gradients:
                 (adaptive_loss, "backward", self._ghost_backward),
                 (adaptive_loss, "_update_clip_and_noise", self.adaptive.count_ghost),
                 (optimizer, "accumulate", self._ghost_accumulate),
+                *ghost.markers(),
             ]
         else:
             wrappers.append((optimizer, "clip_and_accumulate", self._clip_and_accumulate))
@@ -109,22 +110,15 @@ class Gradients:
             self._on_clip(list(rows.pop()))
 
     def _ghost_backward(self, original: Any, loss: Any) -> None:
+        parameters = self._optimizer.params
+        norms = ghost.norms_of(parameters)
         original(loss)
         if loss.optimizer is not self._optimizer:
             return
-        module, parameters = loss.module, self._optimizer.params
-        rows = len(module.per_sample_gradient_norms)
         with self._reporting():
-            if loss.loss_per_sample.shape != (rows,):
-                raise InputError(
-                    "ghost clipping needs one loss for each row, and clips nothing when the losses "
-                    "have another shape, such as (rows, 1). Flatten the outputs and the targets."
-                )
-            if not set(parameters) <= set(module.trainable_parameters):
-                raise InputError(
-                    "ghost clipping leaves out parameters that were unfrozen after make_private. "
-                    "Unfreeze them first."
-                )
+            ghost.check(loss, norms)
+        module = loss.module
+        rows = len(module.per_sample_gradient_norms)
         gradients = checksum(parameter.grad for parameter in parameters)
         self._ghost_passes.append(_GhostPass(float(module.max_grad_norm), rows, gradients))
 

@@ -46,3 +46,11 @@ def _install(owner: Any, name: str) -> None:
 def _around(inner: Callable[..., Any], wrapper: Wrapper) -> Callable[..., Any]:
     # A plain function, which a class binds as a method. A partial would not be bound.
     return lambda *args, **kwargs: wrapper(inner, *args, **kwargs)
+
+
+def opacus_hook(hook: Any) -> Any:
+    """Opacus's own among a layer's backward hooks, given torch's BackwardHook for one call."""
+    for one in hook.user_hooks:
+        if getattr(getattr(one, "func", None), "__name__", "") == "capture_backprops_hook":
+            return one
+    return None
