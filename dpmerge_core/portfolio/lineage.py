@@ -88,10 +88,12 @@ class Family:
             n for n in self.where if n.casefold() == parent.casefold()
         ]
         if len(matches) != 1:
+            watched = name in self.checkpoints and self.checkpoints[name].watched
+            above = "open the folder above, which holds both runs. Or " if watched else ""
             raise InputError(
                 f"{self.where[name]}: parent {quoted(parent)} is not the name of any model here. "
-                "Its steps count too, so add a row for it (it needs no file), or the certificate "
-                "of the export that it is."
+                f"Its steps count too, so {above}add a row for it (it needs no file), or the "
+                "certificate of the export that it is."
             )
         if matches[0] not in self.resolved:
             raise InputError(

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from dpmerge_core.common import storage
 from dpmerge_core.common.errors import InputError
@@ -19,6 +20,10 @@ from dpmerge_core.reading.tables.columns import column_for
 from dpmerge_core.steps import Phase
 
 _FLAT_CLIPPING = ("DPOptimizer", "DPOptimizerFastGradientClipping")
+# That this process wrote to. A model may be trained on from one, under a new engine.
+folders: set[Path] = set()
+# For each accountant, the steps that it held when each checkpoint was saved.
+_saved: WeakKeyDictionary[Any, dict[str, int]] = WeakKeyDictionary()
 
 
 def model_of(module: Any) -> Any:
@@ -92,7 +97,7 @@ def optimizer_cells(optimizer: Any, model: Any) -> dict[str, str]:
     return cells
 
 
-def write(path: Path, model: Any, cells: dict[str, str]) -> None:
+def write(path: Path, model: Any, optimizer: Any, cells: dict[str, str]) -> None:
     from safetensors.torch import save_file
 
     from dpmerge_core.reading.checkpoints.tensors import unwrapped
@@ -104,6 +109,19 @@ def write(path: Path, model: Any, cells: dict[str, str]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with storage.replacing(path) as scratch:
         save_file(tensors, scratch, recorder.header(cells))
+    folders.add(path.parent.resolve())
+    if (accountant := accountant_of(optimizer)) is not None:
+        _saved.setdefault(accountant, {})[path.stem.casefold()] = _steps_of(accountant)
+
+
+def _steps_of(accountant: Any) -> int:
+    return sum(steps for _, _, steps in accountant.history)
+
+
+def saved_since_last_step(accountant: Any) -> set[str]:
+    """The names of those checkpoints, casefolded."""
+    saved, now = _saved.get(accountant, {}), _steps_of(accountant)
+    return {name for name, steps in saved.items() if steps == now}
 
 
 def log(path: Path, training: Training) -> None:

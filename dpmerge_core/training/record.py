@@ -87,7 +87,7 @@ def record(
     accumulated = _take_accumulation(stated)
     cells = _training(engine, model, optimizer, data_loader, accumulated)
     cells |= checkpoints.model_cells(model, stated) | stated
-    checkpoints.write(path, model, cells)
+    checkpoints.write(path, model, optimizer, cells)
     try:
         training = checkpoints.parsed(path.name, cells)
         if ledger:

@@ -15,7 +15,7 @@ from dpmerge_core.common.display import quoted
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats import recorder
 from dpmerge_core.formats.rows import Row
-from dpmerge_core.reading.checkpoints import arguments, label_order, shards
+from dpmerge_core.reading.checkpoints import arguments, checksums, label_order, shards
 from dpmerge_core.reading.checkpoints.checkpoint_info import Checkpoint, TensorFacts
 from dpmerge_core.reading.checkpoints.opening import open_checkpoint
 from dpmerge_core.reading.checkpoints.tensors import Tensors, aliases, find_weights, unwrapped
@@ -44,6 +44,10 @@ def _read(path: Path, stamp: object) -> Checkpoint:
     extras = contents if isinstance(contents, Mapping) else {}
     header = extras.get("__metadata__")
     pairs = [*header.items()] if isinstance(header, Mapping) else []
+    if watched := recorder.WATCHED in dict(pairs):
+        # Not `weights`, which leaves out buffers that are named like a loss or a generator.
+        stored = _stored_tensors(extras) or weights
+        checksums.check_watched(path, dict(pairs), stored)
     tied = aliases(contents, weights)
     pairs = [(k, v) for k, v in pairs if unwrapped(str(k)) not in (*tied, *label_order.FIELDS)]
     metadata, notices = runs_table.read_pairs(
@@ -63,10 +67,16 @@ def _read(path: Path, stamp: object) -> Checkpoint:
         epochs_done=saved.counter(settings, "epoch", "currentepoch"),
         steps_done=saved.counter(settings, "globalstep"),
         notices=tuple(notices),
-        watched=isinstance(header, Mapping) and recorder.WATCHED in header,
+        watched=watched,
         labels=label_order.labels_within(extras),
         class_sums=_class_sums(weights),
     )
+
+
+def _stored_tensors(extras: Mapping[Any, Any]) -> Tensors:
+    state = extras.get("state_dict")
+    pairs = state.items() if isinstance(state, Mapping) else ()
+    return {str(name): t for name, t in pairs if isinstance(t, torch.Tensor)}
 
 
 def fingerprint(facts: Mapping[str, TensorFacts]) -> str:

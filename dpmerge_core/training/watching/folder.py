@@ -10,21 +10,20 @@ from typing import Any
 
 import filelock
 import torch
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from dpmerge_core.common import storage
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats import recorder
-from dpmerge_core.reading.text import key_of
+from dpmerge_core.reading.checkpoints import checksums
+from dpmerge_core.reading.model_files import certificate_places
 from dpmerge_core.training import checkpoints
+from dpmerge_core.training.watching import marks, parents
 from dpmerge_core.training.watching.weights import Weights
 
 # Checkpoints of one run agree on these.
 _OF_THE_RUN = ("dataset", "dataset_size", "unit", "part", "sampling", "optimizer")
 _log = logging.getLogger("dpmerge")
-# That this process wrote to. A model may be trained on from one, under a new engine.
-_folders: set[Path] = set()
 
 
 @dataclass(frozen=True)
@@ -68,29 +67,33 @@ class Folder:
         finally:
             lock.release()
 
-    def start(self, weights: Weights, cells: Mapping[str, str], stepped_before: bool) -> Start:
-        """Goes by the weights: a checkpoint that the script has loaded, or else the latest here."""
-        own = _watched(self.path.glob("*.safetensors"))
-        near = {*self.path.parent.glob("*/"), *_folders} - {self.path}
-        beside = _watched(file for folder in near for file in folder.glob("*.safetensors"))
-        known = {p: h for p, h in beside.items() if _may_share_data(h, cells)} | own
+    def start(
+        self, weights: Weights, cells: Mapping[str, str], saved_since: list[set[str]]
+    ) -> Start:
+        """Goes by the weights: a checkpoint that the script has loaded, or else the latest here.
+
+        `saved_since` has, for each accountant with steps, the checkpoints saved after its last.
+        """
+        near = [self.path, *sorted(self.path.parent.glob("*/")), *sorted(checkpoints.folders)]
+        known = parents.headers_in(dict.fromkeys(near))
+        own = [p for p in known if p.parent == self.path and recorder.WATCHED in known[p]]
         signature, resume = weights.signature(), self._read_resume()
-        found = next((p for p in known if known[p].get(recorder.WEIGHTS) == signature), None)
-        if found is None and stepped_before and (own or "parent" not in cells):
-            raise InputError(
-                "the engine's accountant holds steps that were not watched, and they count too. "
-                "To resume, load a checkpoint that `watch` saved. Or save these weights with "
-                "dpmerge.record, and watch in a new folder, with parent= that checkpoint's name."
-            )
-        if found is None and not own:
-            return Start(self._free_name(own), parent=cells.get("parent"))
+        same = [p for p in known if known[p].get(recorder.WEIGHTS) == signature]
+        here = [path for path in same if path in own]
+        found = next(iter(here or parents.on_this_data(same, known, cells)), None)
+        if found is None:
+            start = None if own else self._new(weights, cells, known)
+            for names in saved_since:
+                parents.check_logged(start.parent if start else None, names)
+            if start:
+                return start
         latest = self.path / resume.get("checkpoint", "")
         path = found or (latest if latest in own else max(own, key=lambda p: p.stat().st_mtime_ns))
         header = known[path]
         loading: dict[str, Any] = {}
         if found is None:
             _log.warning("dpmerge.watch: resuming from %s. A new run needs a new folder.", path)
-            loading["weights"] = _fitting(path, weights)
+            loading["weights"] = _fitting(path, header, weights)
         if path == latest and resume["weights"] == header.get(recorder.WEIGHTS):
             loading["optimizer_state"] = resume["optimizer_state"]
         # A copy of the folder could go on too, so only the original keeps the run's id.
@@ -102,6 +105,26 @@ class Folder:
             return Start(name, parent=path.stem, checkpoint=path, header=header, **loading)
         name = path.stem.rpartition("-")[0]
         return Start(name, header["run_id"], header.get("parent"), header, path, header, **loading)
+
+    def _new(self, weights: Weights, cells: Mapping[str, str], known: parents.Headers) -> Start:
+        """The model may hold some of a checkpoint: under a new head, say, or with adapters."""
+        name, stated = self.path.name, cells.get("parent")
+        held = parents.holders(known, marks.as_they_are(weights.tensors().values()))
+        found = parents.on_this_data(held, known, cells)
+        if stated and not held and not weights.post_processing:
+            parents.check_stated(stated, known)
+        if not found or (stated and self._is_export(stated)):
+            return Start(name, parent=stated)
+        path = parents.covering(found, known, stated)
+        if recorder.WATCHED not in known[path]:
+            return Start(name, parent=path.stem)
+        return Start(name, parent=path.stem, checkpoint=path, header=known[path])
+
+    def _is_export(self, parent: str) -> bool:
+        places = (
+            base / p for base in (self.path, self.path.parent) for p in certificate_places(parent)
+        )
+        return any(place.suffix.lower() == ".json" and place.is_file() for place in places)
 
     def _free_name(self, own: Iterable[Path]) -> str:
         taken = {path.stem.rpartition("-")[0] for path in own}
@@ -134,31 +157,13 @@ class Folder:
         # First, so that a crash between the two never leaves an older checkpoint as the latest.
         with storage.replacing(self._resume_file) as scratch, scratch.open("wb") as file:
             torch.save(resume, file)
-        checkpoints.write(path, model, cells)
-        _folders.add(self.path)
+        checkpoints.write(path, model, optimizer, cells)
         return path
 
 
-def _watched(paths: Iterable[Path]) -> dict[Path, dict[str, str]]:
-    headers = {}
-    for path in sorted(paths):
-        try:
-            with safe_open(path, "pt") as file:
-                header = file.metadata() or {}
-        except (OSError, SafetensorError):
-            continue  # The reader reports it when the folder is opened as a portfolio.
-        if recorder.WATCHED in header:
-            headers[path] = header
-    return headers
-
-
-def _may_share_data(header: Mapping[str, str], cells: Mapping[str, str]) -> bool:
-    names = [one["dataset"] for one in (header, cells) if "dataset" in one]
-    return len({key_of(name) or name for name in names}) < 2
-
-
-def _fitting(path: Path, weights: Weights) -> dict[str, torch.Tensor]:
+def _fitting(path: Path, header: Mapping[str, str], weights: Weights) -> dict[str, torch.Tensor]:
     saved = load_file(path)
+    checksums.check_watched(path, header, saved)
     shapes = [{k: t.shape for k, t in one.items()} for one in (saved, weights.tensors())]
     if shapes[0] != shapes[1]:
         raise InputError(

@@ -174,11 +174,12 @@ class WatchedRun:
             return None
         accountants = [checkpoints.accountant_of(self._optimizer)]
         accountants.append(self._engine and self._engine.accountant)
-        stepped_before = any(one is not None and one.history for one in accountants)
+        stepped = (one for one in accountants if one is not None and one.history)
+        saved_since = [checkpoints.saved_since_last_step(one) for one in stepped]
         cells = checkpoints.optimizer_cells(self._optimizer, self._model) | self._cells
         try:
             stack.enter_context(self._folder.held())
-            return self._folder.start(self._weights, cells, stepped_before)
+            return self._folder.start(self._weights, cells, saved_since)
         except InputError as error:
             return error
 
@@ -322,6 +323,7 @@ class WatchedRun:
             cells = self._columns() | {
                 recorder.WATCHED: "yes",
                 recorder.WEIGHTS: signature,
+                recorder.TRAINED: self._weights.trained_marks(),
                 recorder.STEPS: str(self.steps),
                 recorder.EPOCHS: str(self.epochs),
                 recorder.OPTIMIZER: state_signature(self._optimizer),

@@ -1,7 +1,5 @@
 """Notices weights that changed in any way but by a noisy step."""
 
-import hashlib
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,15 +7,9 @@ from torch import nn
 
 from dpmerge_core.common.display import quoted
 from dpmerge_core.common.errors import InputError
+from dpmerge_core.reading.checkpoints.checksums import checksum, digest, signature
 from dpmerge_core.reading.checkpoints.tensors import unwrapped
-
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def checksum(tensors: Iterable[torch.Tensor | None]) -> tuple[int, ...]:
-    """Sums of the bit patterns: quick enough for every step, and the same on every device."""
-    bits = (t.detach().view(_INTEGERS[t.element_size()]) for t in tensors if t is not None)
-    return tuple(int(one.sum(dtype=one.dtype)) for one in bits)
+from dpmerge_core.training.watching import marks
 
 
 def state_signature(optimizer: Any) -> str:
@@ -31,16 +23,12 @@ def state_signature(optimizer: Any) -> str:
         for name, value in sorted(state.items())
         if name != "step" and isinstance(value, torch.Tensor)
     )
-    return _digest(sums) if sums else ""
-
-
-def _digest(sums: tuple[int, ...]) -> str:
-    return hashlib.sha256(repr(sums).encode()).hexdigest()[:32]
+    return digest(sums) if sums else ""
 
 
 class Weights:
     def __init__(self, model: nn.Module, optimizer: Any, post_processing: bool) -> None:
-        self._model, self._optimizer, self._post_processing = model, optimizer, post_processing
+        self._model, self._optimizer, self.post_processing = model, optimizer, post_processing
         if not set(self._optimized()) <= set(model.parameters()):
             raise InputError(
                 "the optimizer trains parameters that are not in module. Pass the module and the "
@@ -61,10 +49,14 @@ class Weights:
         return {unwrapped(name): tensor for name, tensor in state.items()}
 
     def signature(self) -> str:
-        """Of all the tensors. Checkpoints hold it, so its definition cannot change."""
-        return _digest(checksum(tensor for _, tensor in sorted(self.tensors().items())))
+        return signature(self.tensors())
+
+    def trained_marks(self) -> str:
+        """A tensor that has not moved, as in a public base, is no sign of this run."""
+        return marks.cell(marks.in_each_precision(self._optimized()) - self._first_marks)
 
     def begin(self) -> None:
+        self._first_marks = marks.in_each_precision(self._optimized())
         self._untrained = self._untrained_now()
         self._remember()
 
@@ -96,7 +88,7 @@ class Weights:
                 "begins, and train only with the optimizer that make_private returned."
             )
         # Going back to an earlier iterate reveals nothing new.
-        if found not in self._iterates and not self._post_processing:
+        if found not in self._iterates and not self.post_processing:
             raise InputError(
                 "the weights changed outside a noisy step. Train only with the optimizer that "
                 "make_private returned. If the change uses nothing private but this run's own "

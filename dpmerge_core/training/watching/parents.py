@@ -1,0 +1,107 @@
+"""Finds the checkpoint whose steps a model carries when a run begins."""
+
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from dpmerge_core.common.display import listing, quoted
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.formats import recorder
+from dpmerge_core.reading.text import key_of
+from dpmerge_core.training.watching import marks
+
+Headers = Mapping[Path, Mapping[str, str]]
+
+
+def headers_in(folders: Iterable[Path]) -> dict[Path, dict[str, str]]:
+    """Of the checkpoints that `watch` or `record` saved there."""
+    headers = {}
+    for path in (file for folder in folders for file in sorted(folder.glob("*.safetensors"))):
+        try:
+            with safe_open(path, "pt") as file:
+                header = file.metadata() or {}
+        except (OSError, SafetensorError):
+            continue  # The reader reports it when the folder is opened as a portfolio.
+        if "run_id" in header:
+            headers[path] = header
+    return headers
+
+
+def holders(known: Headers, held: set[str]) -> list[Path]:
+    """The watched checkpoints that trained a tensor with one of these marks."""
+    return [p for p in known if held & marks.from_cell(known[p].get(recorder.TRAINED, ""))]
+
+
+def on_this_data(found: list[Path], known: Headers, cells: Mapping[str, str]) -> list[Path]:
+    """Another name may be the same people, so only the user can rule such a checkpoint out."""
+    others = [path for path in found if not _may_share_data(known[path], cells)]
+    if others and "pretraining" not in cells.get("accounted_for", ""):
+        theirs = known[others[0]]["dataset"]
+        raise InputError(
+            f"the model holds weights of {others[0].stem}, which was trained on {quoted(theirs)}, "
+            f"and this run names {quoted(cells['dataset'])}. If anyone is in both, those steps "
+            f'count too: pass dataset={theirs!r}. If no one is, pass accounted_for="pretraining".'
+        )
+    return [path for path in found if path not in others]
+
+
+def _may_share_data(header: Mapping[str, str], cells: Mapping[str, str]) -> bool:
+    names = [one["dataset"] for one in (header, cells) if "dataset" in one]
+    return len({key_of(name) or name for name in names}) < 2
+
+
+def named(name: str, known: Headers) -> list[Path]:
+    return [path for path in known if path.stem.casefold() == name.casefold()]
+
+
+def covering(found: list[Path], known: Headers, stated: str | None) -> Path:
+    """The parent whose steps include those of all that were found."""
+    for path in named(stated, known) if stated else found:
+        line = _line(path, known)
+        if all(any(_includes(known[one], known[other]) for one in line) for other in found):
+            return path
+    names = listing((path.stem for path in found), 4)
+    if stated:
+        raise InputError(
+            f"the model holds weights of {names}, and parent={stated!r} does not include their "
+            "steps. Leave parent out."
+        )
+    raise InputError(
+        f"the model holds weights of {names}, and a run has one parent. Export their average, and "
+        "pass that export's folder as parent."
+    )
+
+
+def _line(path: Path, known: Headers) -> list[Path]:
+    line = [path]
+    for one in line:
+        line += [p for p in named(known[one].get("parent", ""), known) if p not in line]
+    return line
+
+
+def _includes(later: Mapping[str, str], earlier: Mapping[str, str]) -> bool:
+    steps = [int(header.get(recorder.STEPS, 0)) for header in (later, earlier)]
+    return later["run_id"] == earlier["run_id"] and steps[0] >= steps[1]
+
+
+def check_stated(stated: str, known: Headers) -> None:
+    """For a model that holds no watched tensor."""
+    paths = named(stated, known)
+    if paths and all(known[path].get(recorder.TRAINED) for path in paths):
+        raise InputError(
+            f"the model holds none of the weights that {stated} trained, so it may have had more "
+            "steps since. Load that checkpoint. If the weights were changed with nothing private "
+            "(averaged, quantised, an adapter merged in), pass post_processing=True."
+        )
+
+
+def check_logged(parent: str | None, saved_since: Collection[str]) -> None:
+    """For an accountant with steps. Only a checkpoint saved after the last of them has them all."""
+    if parent is None or parent.casefold() not in saved_since:
+        raise InputError(
+            "the engine's accountant holds steps that were not watched, or are in no parent, and "
+            "they count too. To resume, load a checkpoint that `watch` saved. Or save these "
+            "weights with dpmerge.record, and watch in a new folder, with parent= that "
+            "checkpoint's name."
+        )
