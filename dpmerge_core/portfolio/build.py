@@ -16,6 +16,7 @@ from dpmerge_core.portfolio import (
     noise_check,
     own_steps,
     parts,
+    second_values,
     seeds,
 )
 from dpmerge_core.portfolio.metadata import Training, parse_row
@@ -53,9 +54,10 @@ def build(read: Sequence[ModelFiles], notices: Sequence[Notice] = ()) -> Draft:
             problems.setdefault(name, str(error))
 
     resolved = {}
+    followed = second_values.followed({files.name: files.rows for files in read})
     for files in read:
         with attempt(files.name):
-            resolved[files.name] = _resolve(files)
+            resolved[files.name] = _resolve(files, files.name in followed)
     problems |= said_once(waiting)
     everyone = list(resolved.values())
     dataset, unit = (checks.common_value(everyone, column) for column in ("dataset", "unit"))
@@ -98,7 +100,7 @@ def build(read: Sequence[ModelFiles], notices: Sequence[Notice] = ()) -> Draft:
     return Draft(portfolio, problems, {name: error.questions for name, error in waiting.items()})
 
 
-def _resolve(files: ModelFiles) -> Resolution:
+def _resolve(files: ModelFiles, followed: bool) -> Resolution:
     if files.problem:
         raise InputError(files.problem)
     sources = [(row.origin, parse_row(row, files.name)) for row in files.rows]
@@ -107,7 +109,7 @@ def _resolve(files: ModelFiles) -> Resolution:
     if files.file and files.checkpoint and (history := files.checkpoint.history):
         sources.append((f"the history in {files.file.name}", Training(history=history)))
     watched = bool(files.checkpoint and files.checkpoint.watched)
-    model = own_steps.resolve(files.name, files.where, sources, watched)
+    model = own_steps.resolve(files.name, files.where, sources, watched, followed)
     checks.check_model(model, files.checkpoint)
     model.export = files.parent_export
     if model.run:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from dpmerge_core.common.display import listing
-from dpmerge_core.portfolio import federated
+from dpmerge_core.portfolio import federated, second_values
 from dpmerge_core.portfolio.batches import Parts
 from dpmerge_core.portfolio.metadata import Source, Training
 from dpmerge_core.portfolio.questions import Question
@@ -14,7 +14,6 @@ from dpmerge_core.portfolio.units import unit_key
 from dpmerge_core.reading.settings import doubts as cells
 from dpmerge_core.reading.settings.doubts import Doubt
 from dpmerge_core.reading.settings.kinds import Kind
-from dpmerge_core.reading.settings.values import Value
 from dpmerge_core.steps import Run
 
 ACCUMULATION = "gradient_accumulation_steps"
@@ -48,6 +47,7 @@ _DATA_START = _Asking(
 _ASKING = {
     Kind.DP_OFF: _NO_DP,
     Kind.DP_PERHAPS_OFF: _NO_DP,
+    Kind.NO_SIGMA: _NO_DP,
     Kind.DATA_START: _DATA_START,
     Kind.PERHAPS_DATA_START: _DATA_START,
     Kind.DEVICES: _Asking(
@@ -123,12 +123,12 @@ _ASKING = {
     ),
     Kind.SECOND_VALUE: _Asking(
         "That is costlier than what ε would be worked out from.",
-        "If it is what ran, state it as noise_multiplier, sample_rate and steps.",
+        "If it is what this checkpoint ran, state it as noise_multiplier, sample_rate and steps.",
         ("noise_multiplier", "sample_rate", "steps"),
         "the stated figures are what ran",
     ),
     Kind.OTHER_MECHANISM: _Asking(
-        "dpmerge prices only Gaussian noise, for adding or removing one record.",
+        "dpmerge prices only independent Gaussian noise, for adding or removing one record.",
         "For another kind of noise, clear σ and give the claimed epsilon and delta.",
         (),
         "the noise was Gaussian, with the stated σ times the clip norm",
@@ -230,14 +230,19 @@ def notes(found: Found, training: Training) -> list[str]:
     return [note for note, holds in assumed.items() if holds]
 
 
-def questions(found: Found, training: Training, run: Run, parts: Parts) -> list[Question]:
+def questions(
+    found: Found, training: Training, run: Run, parts: Parts, followed: bool
+) -> list[Question]:
     """One for each kind of doubt that `run` does not settle."""
     if any(phase.noise_multiplier == 0 for phase in run.phases) or (
         run.claim and math.isinf(run.claim.epsilon)
     ):
         return []
+    costlier = second_values.costlier(list(found.origins), training, run, parts, followed)
     by_kind = defaultdict(list)
     for one in found.open:
+        if one.kind is Kind.SECOND_VALUE and one not in costlier:
+            continue
         if one.kind in _ASKING and not _is_settled(one, found, training, run, parts):
             by_kind[one.kind].append(one)
     return [_question(kind, doubts, found) for kind, doubts in by_kind.items()]
@@ -268,7 +273,7 @@ def _is_settled(doubt: Doubt, found: Found, training: Training, run: Run, parts:
             return not central or people or (training.records_per_person or 0) >= (doubt.count or 2)
         case Kind.SAMPLING:
             return not sampled or (run.shuffled and not doubt.repeats_records)
-        case Kind.SCHEDULE:
+        case Kind.SCHEDULE | Kind.NO_SIGMA:
             return training.history is not None
         case Kind.CLIP_SCHEDULE:
             # With flat clipping, the noise follows the norm.
@@ -279,8 +284,6 @@ def _is_settled(doubt: Doubt, found: Found, training: Training, run: Run, parts:
             return training.parent is not None
         case Kind.OTHER_MECHANISM:
             return not run.phases
-        case Kind.SECOND_VALUE:
-            return not _is_costlier(doubt, found, training, run)
     return False
 
 
@@ -310,23 +313,3 @@ def _covers_accumulation(doubt: Doubt, training: Training, run: Run, parts: Part
     # Opacus logs one batch's rate for a step that signal_skip_step made of several.
     logged = max(phase.sample_rate for phase in training.history)
     return bool(times) and rate * 1.001 >= logged * (times or 1)
-
-
-def _is_costlier(doubt: Doubt, found: Found, training: Training, run: Run) -> bool:
-    column, value = doubt.second_value_of, Value(doubt.value).number or 0.0
-    adaptive = any(one.kind is Kind.ADAPTIVE_CLIPPING for one in found.origins)
-    # Arguments say what was planned, and a history what ran.
-    if training.history and not (adaptive and column == "noise_multiplier"):
-        return False
-    if column == "noise_multiplier":
-        return value < 0.99 * min((p.noise_multiplier for p in run.phases), default=math.inf)
-    if federated.is_federated(training) or not run.phases:
-        return False
-    rate, size = _least_rate(run), training.dataset_size
-    if column == "sample_rate":
-        return value > 1.02 * rate
-    if column == "steps":
-        return value > run.length
-    if column == "epochs":
-        return value > (training.epochs or math.inf)
-    return bool(size and doubt.count) and not Parts(doubt.count, 1, 1).lie_within(1.02 * rate, size)

@@ -42,10 +42,13 @@ class Resolution:
         self.notices.append(Notice(code, message))
 
 
-def resolve(name: str, where: str, sources: Sequence[Source], watched: bool = False) -> Resolution:
+def resolve(
+    name: str, where: str, sources: Sequence[Source], watched: bool = False, followed: bool = False
+) -> Resolution:
     """`sources` run from the user's own table down to the checkpoint's history.
 
     `watched` says that the history was measured, and so counts whatever the settings did.
+    `followed` says that the portfolio has a later checkpoint of its run.
     """
     found = open_settings.found_in(sources, watched)
     if not any(one.name == open_settings.ACCUMULATION for one in found.open):
@@ -67,7 +70,7 @@ def resolve(name: str, where: str, sources: Sequence[Source], watched: bool = Fa
         return model
     _price(model, where, sources)
     assert model.run
-    if questions := open_settings.questions(found, training, model.run, parts):
+    if questions := open_settings.questions(found, training, model.run, parts, followed):
         raise Unanswered(where, questions)
     model.assumptions += [*found.assumptions(), *open_settings.notes(found, training)]
     if not training.stated("seed", "seed_digest") and (nearby := found.of(Kind.SEED)):

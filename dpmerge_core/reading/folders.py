@@ -18,12 +18,12 @@ from dpmerge_core.formats.rows import Row
 from dpmerge_core.reading import archive, directory
 from dpmerge_core.reading.checkpoints import ranks, shards
 from dpmerge_core.reading.directory import folded
-from dpmerge_core.reading.settings.files import with_nearby
+from dpmerge_core.reading.settings.files import WEIGHTS, with_nearby
 from dpmerge_core.reading.tables import runs_table
 from dpmerge_core.reading.validation import examples
 from dpmerge_core.reading.validation.arrays import NAMES
 
-CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".tar", ".safetensors", ".npz")
+CHECKPOINTS = WEIGHTS
 _VALIDATION_STEMS = ("validation", "valid", "val")
 # What trainers save beside a model.
 _NOT_MODELS = re.compile(

@@ -4,6 +4,7 @@ import argparse
 import io
 import json
 import math
+import re
 import zipfile
 
 import openpyxl
@@ -90,6 +91,129 @@ def test_dp_switched_off_has_no_finite_epsilon(tmp_path, source):
 def test_a_file_that_may_be_anothers_only_asks(tmp_path, source):
     with pytest.raises(InputError, match=f"{source.split('/')[-1]} sets .*use_privacy"):
         load_portfolio(written(tmp_path, source, {"use_privacy": False}))
+
+
+SIZES = {"sample_rate": "", "steps": "", "batch_size": 500, "dataset_size": 50_000, "epochs": 5}
+FIVE_EPOCHS = (Phase(1.5, 0.01, 500),)
+# name: (a costlier value, one that agrees with SIZES)
+SECOND_VALUES = {
+    "global_step": (5000, 500), "trainer/global_step": (5000, 499), "step": (5000, 500),
+    "epoch": (50, 5), "train/epoch": (50, 4.99), "steps_per_epoch": (1000, 100),
+    "batches_per_epoch": (10, 100), "max_train_samples": (5000, -1), "train_fraction": (0.1, 1),
+    "actual_noise_multiplier": (0.5, 1.5), "final_noise_multiplier": (0.5, 1.5),
+    "noise_multiplier_phase2": (0.5, 2), "noise_multipliers": ([1.5, 0.5], [2, 1.5]),
+    "dp_noise": (0.5, 1.5), "noise_std": (0.5, 1.5), "real_batch_size": (4000, 500),
+    "min_batch_size": (4000, 430), "stage_two.epochs": (50, 5),
+}  # fmt: skip
+ONLY_SAVED = {
+    "epochs": (50, 5), "max_steps": (5000, -1), "n_train": (5000, 50_000), "dp.noise": (0.5, 1.5),
+    "batch_size_total": (4000, 500), "sampling": ("full", "poisson"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("source", ["table", "namespace", "a.yaml"])
+def test_a_costlier_value_asks_and_one_that_agrees_does_not(tmp_path, source):
+    values = SECOND_VALUES | ({} if source == "table" else ONLY_SAVED)
+    for name, (costlier, _) in values.items():
+        with pytest.raises(InputError, match=f"{re.escape(name)}="):
+            load_portfolio(written(tmp_path, source, {name: costlier}, **SIZES))
+    agreeing = {name: value for name, (_, value) in values.items()}
+    assert phases(load_portfolio(written(tmp_path, source, agreeing, **SIZES))) == FIVE_EPOCHS
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"steps": "", "T": 4, "global_step": 1000},
+        {"global_step": "5,000"},
+        {"max_grad_norm": 10, "noise_std": 1.5},
+        {"microbatch_size": 4, "actual_sigma": 1},
+        {"history": "[[1.5, 0.02, 1000]]", "train/epoch": 40},
+    ],
+)
+def test_a_second_value_is_compared_in_its_own_terms(tmp_path, cells):
+    with pytest.raises(InputError, match=f"{list(cells)[-1]}=.*costlier"):
+        portfolio(tmp_path, row("a") | cells)
+
+
+@pytest.mark.parametrize(
+    ("saved", "cells"),
+    [
+        ({"epoch": 4}, {}),
+        ({"global_step": 500}, {}),
+        ({}, {"name": "epoch_5"}),
+        ({}, {"history": "[[1.5, 0.01, 500]]"}),
+    ],
+)
+def test_an_early_checkpoint_is_not_held_to_the_plan(tmp_path, saved, cells):
+    folder = written(tmp_path, "top level", {"args": {"epochs": 50}, **saved}, **SIZES, **cells)
+    assert phases(load_portfolio(folder)) == FIVE_EPOCHS
+
+
+def test_only_a_runs_last_checkpoint_is_held_to_the_plan(tmp_path):
+    rows = [row(name, steps=n, run_id="r", max_steps=900) for name, n in (("a", 300), ("b", 600))]
+    with pytest.raises(InputError, match=r"^[^\n]*\(b\): its row sets max_steps=900[^\n]*ar\.$"):
+        portfolio(tmp_path, *rows)
+    assert len(portfolio(tmp_path, *rows, row("c", steps=900, run_id="r")).models) == 3
+
+
+def test_the_trainers_state_says_how_far_a_checkpoint_got(tmp_path):
+    def with_state(step, epoch):
+        state = {"global_step": step, "epoch": epoch, "max_steps": 5000, "num_train_epochs": 50}
+        state |= {"is_world_process_zero": True, "log_history": [{"step": 9000, "loss": 1}]}
+        (tmp_path / "trainer_state.json").write_text(json.dumps(state))
+        return load_portfolio(written(tmp_path, "training_args.bin", {"max_steps": 5000}, **SIZES))
+
+    assert phases(with_state(500, 5)) == FIVE_EPOCHS
+    for epoch in (5, 50):
+        with pytest.raises(InputError, match=r"trainer_state\.json sets global_step=5000"):
+            with_state(5000, epoch)
+
+
+@pytest.mark.parametrize("source", ["a.json", "namespace", "config.yaml"])
+def test_a_privacy_section_that_is_null_asks(tmp_path, source):
+    with pytest.raises(InputError, match=r"privacy=null\. This may mean"):
+        load_portfolio(written(tmp_path, source, {"privacy": None}))
+
+
+def test_a_null_sigma_asks_unless_a_target_sets_it(tmp_path):
+    with pytest.raises(InputError, match="noise_multiplier=null"):
+        load_portfolio(written(tmp_path, "namespace", {"noise_multiplier": None, "epsilon": None}))
+    folder = written(tmp_path, "namespace", {"noise_multiplier": None, "epsilon": 3})
+    assert phases(load_portfolio(folder)) == (Phase(1.5, 0.02, 1000),)
+
+
+@pytest.mark.parametrize("file", ["train.yaml", "x.yml", "privacy.json", "configs/config.yaml"])
+def test_a_settings_file_is_read_under_any_usual_name(tmp_path, file):
+    with pytest.raises(InputError, match=r"sets train\.disable_dp"):
+        load_portfolio(written(tmp_path, file, {"disable_dp": True}))
+
+
+def test_lightnings_settings_lie_above_its_checkpoints(tmp_path):
+    (folder := tmp_path / "checkpoints").mkdir()
+    (tmp_path / "hparams.yaml").write_text("disable_dp: true")
+    with pytest.raises(InputError, match=r"hparams\.yaml sets disable_dp"):
+        load_portfolio(written(folder, "table", {}))
+
+
+def test_a_model_that_was_not_opened_keeps_its_own_settings_file(tmp_path):
+    save(tmp_path / "baseline.pt")
+    written(tmp_path, "baseline.yaml", {"disable_dp": True})
+    assert phases(load_portfolio(tmp_path / "runs.csv")) == (Phase(1.5, 0.02, 1000),)
+
+
+@pytest.mark.parametrize("prefix", ["", "params."])
+def test_a_trackers_row_of_all_the_trainers_settings_asks_nothing(tmp_path, vision, prefix):
+    from transformers import GPT2Config, TrainingArguments
+
+    arguments = TrainingArguments(
+        tmp_path, use_cpu=True, per_device_train_batch_size=500, num_train_epochs=5
+    )
+    config = {"noise_multiplier": 1.5, "dataset_size": 50_000}
+    config |= GPT2Config().to_dict() | arguments.to_dict()
+    logged = {"Name": "a", "train/global_step": 500, "train/epoch": 5, "_step": 2000}
+    cells = logged | {prefix + key: str(value) for key, value in config.items()}
+    assert phases(portfolio(tmp_path, cells)) == FIVE_EPOCHS
 
 
 def test_a_settings_file_reaches_only_its_own_models(tmp_path):

@@ -226,13 +226,16 @@ def test_saved_arguments_that_raise_epsilon_count_at_any_depth(tmp_path, extras)
     assert portfolio(tmp_path, row("a", file="a.pt")).models[0].run.shuffled
 
 
+def test_an_epoch_count_past_the_saved_history_is_reported(tmp_path):
+    train(tmp_path / "a.pt", epochs=1, extras={"epoch": 40})
+    assert "history_conflict" in codes(account(portfolio(tmp_path, {"file": "a.pt"})))
+
+
 @pytest.mark.parametrize(
     ("extras", "code"),
     [
         ({"cfg": {"train": {"seed": 0}}}, "guessable_seed"),
         ({"args": argparse.Namespace(resume="old.pt")}, "unnamed_parent"),
-        ({"epoch": 40}, "history_conflict"),
-        ({"global_step": 1500}, "history_conflict"),
         ({"num_microbatches": 4, "batch_size": 64}, "microbatches"),
         ({"epoch": 20, "resume": "", "seed": -1, "num_microbatches": 64, "batch_size": 64}, None),
     ],

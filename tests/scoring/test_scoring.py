@@ -49,6 +49,8 @@ def test_an_mlp_runs_in_the_order_of_its_widths_and_asks_for_its_activation(tmp_
     assert unknown.certified.finite
     assert unknown.accuracy is None
     assert "activation" in unknown.accuracy_note
+    odd = account(portfolio(tmp_path, {"file": "a.pt", "activation": "mish"}), validation=data)
+    assert odd.certified.finite and "cannot run the activation 'mish'" in odd.accuracy_note
     known = account(portfolio(tmp_path, {"file": "a.pt", "activation": "Tanh"}), validation=data)
     assert known.accuracy == approx(accuracy(module))
 

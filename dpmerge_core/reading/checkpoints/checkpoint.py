@@ -55,13 +55,14 @@ def _read(path: Path, stamp: object) -> Checkpoint:
     )
     beside = {key: value for key, value in extras.items() if key != "__metadata__"}
     settings = saved.saved_settings(beside)
-    stated = saved.read_saved(f"{path.name}, saved arguments", settings)
+    history = _history(extras, path)
+    stated = saved.read_saved(f"{path.name}, saved arguments", settings, logged=bool(history))
     optimizer = Row(f"{path.name}, optimizer state", arguments.optimizer_cells(beside))
     return Checkpoint(
         fingerprint=fingerprint(facts),
         # The fingerprint is of what is stored, as it was before aliases were read.
         tensors=facts | {alias: facts[name] for alias, name in tied.items()},
-        history=_history(extras, path),
+        history=history,
         rows=(metadata, optimizer, stated),
         resumed_from=saved.resumed_from(settings),
         epochs_done=saved.counter(settings, "epoch", "currentepoch"),

@@ -9,8 +9,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from dpmerge_core.formats.rows import Row
+from dpmerge_core.reading.settings.figures import figure_of
 from dpmerge_core.reading.settings.kinds import UNEVEN, Kind, kind_of
-from dpmerge_core.reading.settings.names import parts_of, read_name, words_of
+from dpmerge_core.reading.settings.names import parts_of, words_of
 from dpmerge_core.reading.settings.values import Value
 from dpmerge_core.reading.text import key_of
 
@@ -44,7 +45,7 @@ class Doubt:
 
     @property
     def second_value_of(self) -> str | None:
-        return read_name(self.name).column if self.kind is Kind.SECOND_VALUE else None
+        return figure_of(self.name) if self.kind is Kind.SECOND_VALUE else None
 
     @property
     def repeats_records(self) -> bool:
@@ -61,6 +62,8 @@ class Doubt:
 def found_in(name: str, value: str) -> Doubt | None:
     """The doubt as it will be read back from the cell, if there is one."""
     name, value = re.sub(r"[;=@,]", " ", name), re.sub(r"[;@]", ",", value)
+    if len(value) > 200 and figure_of(name) and (numbers := Value(value).numbers):
+        value = f"[{min(numbers)}, {max(numbers)}]"
     doubt = Doubt(name[-200:].strip(), value[:200].strip())
     return doubt if doubt.value and doubt.kind else None
 

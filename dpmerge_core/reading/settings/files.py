@@ -4,6 +4,7 @@ Such a file may be about any of the models near it, or none. So it fills no colu
 raise ε goes into those models' rows as doubts.
 """
 
+import re
 import tomllib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from dpmerge_core.formats.rows import Row
 from dpmerge_core.reading import text
 from dpmerge_core.reading.settings import doubts, saved
 from dpmerge_core.reading.settings.doubts import Doubt
+from dpmerge_core.reading.settings.figures import NOISE
 from dpmerge_core.reading.settings.flattening import Pairs
 from dpmerge_core.reading.settings.kinds import Kind
 from dpmerge_core.reading.settings.names import vocabulary, words_of
@@ -26,24 +28,32 @@ from dpmerge_core.reading.settings.stated import Setting
 from dpmerge_core.reading.settings.values import UNREADABLE, Value
 from dpmerge_core.reading.tables import runs_table
 
+WEIGHTS = (".pt", ".pth", ".ckpt", ".bin", ".tar", ".safetensors", ".npz")
 _NO_SIDECARS = (".yaml", ".yml", ".toml")
 _WORDS = vocabulary(
     "config configuration cfg conf args arguments hparams hyperparameters hyperparams params "
     "parameters settings options opts flags overrides"
 )
-# Hugging Face's other files. An adapter's own is read with the adapter.
-_NOT_TRAINING = vocabulary("tokenizer generation preprocessor processor adapter sweep")
+_SUBJECTS = vocabulary("train training trainer state dp privacy opt hyp experiment")
+# Hugging Face's other files, and a project's tooling. An adapter's own is read with the adapter.
+_NOT_TRAINING = vocabulary(
+    "tokenizer generation preprocessor processor adapter sweep pyproject environment conda docker "
+    "compose mkdocs"
+)
+_PATTERNS = ("*", ".hydra/config.yaml", "conf/*", "config/*", "configs/*", "cfg/*")
+# Trainers keep their settings one level above a folder of such a name.
+_INSIDE_A_RUN = re.compile(r"checkpoints?([-_]\d+)?|ckpts?|weights", re.IGNORECASE)
 
 
 def is_settings_file(path: Path, named_after_a_model: bool = False) -> bool:
-    """By its name. A model's own JSON is its sidecar instead."""
+    """Any YAML or TOML. JSON goes by its name, since it may be some model's sidecar instead."""
     suffix, words = path.suffix.lower(), set(words_of(path.stem))
     if named_after_a_model:
         return suffix in _NO_SIDECARS
     if path.name.startswith(".") or words & _NOT_TRAINING:
         return False
-    named = suffix in (".json", *_NO_SIDECARS) and bool(words & _WORDS)
-    return named or path.name.lower() == "training_args.bin"
+    named = suffix == ".json" and bool(words & _WORDS or (words and words <= _SUBJECTS))
+    return named or suffix in _NO_SIDECARS or path.name.lower() == "training_args.bin"
 
 
 def with_nearby(rows: Sequence[Row], places: Sequence[Path | None], root: Path) -> list[Row]:
@@ -53,19 +63,24 @@ def with_nearby(rows: Sequence[Row], places: Sequence[Path | None], root: Path) 
     """
     stems = {name.casefold() for place in places if place for name in (place.stem, place.name)}
     owners = set(map(_owner, filter(None, places))) - {()}
+    outside = [root.resolve().parent] if _INSIDE_A_RUN.fullmatch(root.resolve().name) else []
 
     @cache
     def by_owner(folder: Path) -> dict[tuple[str, ...], list[Path]]:
         """baseline_config.json is for baseline.pt alone. What is for all comes under ()."""
         found = defaultdict(list)
-        for path in sorted([*folder.glob("*"), *folder.glob(".hydra/config.yaml")]):
+        paths = sorted(path for pattern in _PATTERNS for path in folder.glob(pattern))
+        # A model that was not opened still owns its file.
+        models = (p for p in paths if p.suffix.lower() in WEIGHTS and not is_settings_file(p))
+        known = owners | set(map(_owner, models))
+        for path in paths:
             if is_settings_file(path, path.stem.casefold() in stems) and path.is_file():
-                found[_owner(path) if _owner(path) in owners else ()].append(path)
+                found[_owner(path) if _owner(path) in known else ()].append(path)
         return found
 
     def near(place: Path) -> list[Path]:
         above = (folder for folder in place.parents if folder.is_relative_to(root))
-        folders = dict.fromkeys([place.parent, *above, root])
+        folders = dict.fromkeys([place.parent, *above, root, *outside])
         keys = dict.fromkeys([_owner(place), ()])
         return [path for folder in folders for key in keys for path in by_owner(folder)[key]]
 
@@ -86,11 +101,19 @@ def _doubts_in(path: Path, shared: bool) -> list[Doubt]:
     """A file for several models holds the defaults of σ, q and T, which each run overrode."""
 
     def is_default(one: Doubt) -> bool:
-        return shared and one.kind is Kind.SECOND_VALUE and Value(one.value).positive
+        return shared and _is_ordinary_figure(one)
 
     settings = _settings(path)
     found = saved.doubts_in(settings, settings)
     return [Doubt(one.name, one.value, path.name) for one in found if not is_default(one)]
+
+
+def _is_ordinary_figure(doubt: Doubt) -> bool:
+    """Any but a σ of 0, which says that the noise was off."""
+    if doubt.kind is Kind.NO_SIGMA:
+        return True
+    figure = doubt.second_value_of
+    return bool(figure) and (figure not in NOISE or min(Value(doubt.value).numbers) > 0)
 
 
 def _settings(path: Path) -> list[Setting]:
@@ -121,5 +144,11 @@ def _contents(path: Path) -> Any:
     content = text.decode(path.read_bytes(), path)
     if suffix == ".toml":
         return tomllib.loads(content)
-    # This loader builds only text, lists and dicts, whatever Python tags the file has.
-    return list(yaml.load_all(content, yaml.BaseLoader))
+    return list(yaml.load_all(content, _TextLoader))
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Builds only text, nulls, lists and dicts, whatever Python tags the file has."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        return None if node.value in ("", "~") and not node.style else node.value

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
 
-from dpmerge_core.reading.settings.names import ELSEWHERE, read_name, vocabulary, words_of
+from dpmerge_core.reading.settings.figures import BATCHES, NOISE, figure_of
+from dpmerge_core.reading.settings.names import DP, parts_of, read_name, vocabulary, words_of
 from dpmerge_core.reading.settings.values import UNREADABLE, Value
 from dpmerge_core.reading.tables.columns import parsed
 
@@ -19,6 +20,7 @@ from dpmerge_core.reading.tables.columns import parsed
 class Kind(Enum):
     DP_OFF = auto()
     DP_PERHAPS_OFF = auto()
+    NO_SIGMA = auto()
     DATA_START = auto()
     PERHAPS_DATA_START = auto()
     DEVICES = auto()
@@ -46,6 +48,7 @@ class _Setting:
     own: frozenset[str]  # the words of its name; for dp.enabled, with those of its group
     around: frozenset[str]  # with those of all its groups
     column: str | None
+    figure: str | None
     value: Value
     said: frozenset[str]  # the words of its value, if that names a choice
 
@@ -70,8 +73,9 @@ _SWITCH = vocabulary(
     "mode method type kind name strategy style target class algorithm algo scheme force debug"
 )
 _COUNT = vocabulary("n num number nb of count total size factor steps k times")
-_DP = vocabulary("dp privacy private privately privatize privatized privatise opacus")
-_WITH_DP = vocabulary("sgd train trained training engine differential differentially optimizer run")
+_WITH_DP = vocabulary(
+    "sgd train trained training engine differential differentially diff optimizer run"
+)
 # With these, a switch is about something else than the noise: hub_private_repo, dp_secure_mode.
 _BESIDE_DP = vocabulary(
     "hub repo repository project key ip network secure rng verbose report print save track "
@@ -85,14 +89,25 @@ _BOUNDS = ("norm", "threshold", "bound", "sensitivity")
 _CHANGE = r"schedul\w+|decay\w*|anneal\w*|gamma|final|end|min|growth|ramp\w*|dynamic"
 _PEOPLE = r"(user|person|patient|subject|author|individual|customer|speaker|participant)s?"
 _RECORDS = r"record|example|sample|image|document|doc|text|file|scan|row"
-UNEVEN = vocabulary("weighted balanced imbalanced importance replacement")
+UNEVEN = vocabulary("weighted balanced imbalanced importance replacement full")
 # Free text, where any word may stand.
 _PROSE = vocabulary(
     "dir directory path file folder uri url output out note notes comment comments description "
     "project experiment tag tags id title source host hostname"
 )
-_COMPARED = ("noise_multiplier", "sample_rate", "steps", "epochs", "batch_size",
-             "per_device_batch_size", "total_batch_size")  # fmt: skip
+_OF_THE_DATA = {Kind.COPIES, Kind.RECORDS_PER_PERSON, Kind.SAMPLING, Kind.DATA_START,
+                Kind.PERHAPS_DATA_START}  # fmt: skip
+# Settings with these words are about another activity, so only the kinds that it can touch count.
+_ACTIVITIES = {
+    vocabulary(
+        "eval evaluation val valid validation test testing predict inference generation "
+        "quantization attack audit"
+    ): set[Kind](),
+    vocabulary("preprocessing tokenizer label"): _OF_THE_DATA,
+    vocabulary("wandb logger logging log"): set(Kind) - {Kind.RESUMED},
+}
+# The keys in these are words or classes, and no settings.
+_LOOKUPS = vocabulary("vocab vocabulary stoi idx label2id")
 
 
 @lru_cache(maxsize=2**14)
@@ -104,24 +119,50 @@ def kind_of(name: str, text: str) -> Kind | None:
     own = frozenset(read.words)
     if read.groups and own <= _SWITCH | _NOT | _COUNT:
         own |= frozenset(read.groups[-1])
-    around = own | read.scope
-    if value.blank or (around & ELSEWHERE and not around & _DP):
+    if value.null and figure_of(name) == "noise_multiplier" and own != {"noise"}:
+        return Kind.NO_SIGMA
+    if value.blank:
+        # privacy: null, as a config leaves a part out.
+        left_out = value.null and own & DP and own <= DP | _WITH_DP | {"config", "cfg", "args"}
+        return Kind.DP_PERHAPS_OFF if left_out else None
+    if not (possible := _possible_kinds(name)):
         return None
     prose = own & _PROSE or read.column in ("name", "file", "run_id", "parent", "dataset", "layers")
     said = frozenset(() if prose or "/" in text else words_of(text))
-    setting = _Setting(read.words, own, around, read.column, value, said)
-    return next(filter(None, (rule(setting) for rule in _RULES)), None)
+    setting = _Setting(read.words, own, own | read.scope, read.column, figure_of(name), value, said)
+    return next((kind for rule in _RULES if (kind := rule(setting)) in possible), None)
+
+
+def _possible_kinds(name: str) -> set[Kind]:
+    read, possible = read_name(name), set(Kind)
+    around = read.scope | set(read.words)
+    if around & DP:
+        return possible
+    # log_x says what is logged. _wandb describes the machine, and log_history is the Trainer's log.
+    bookkeeping = {"_wandb", "log_history"}.intersection(parts_of(name))
+    if read.scope & _LOOKUPS or bookkeeping or read.words[:1] in (("log",), ("logging",)):
+        return set()
+    for words, kinds in _ACTIVITIES.items():
+        if around & words:
+            # train_val_oversample is about the training too.
+            possible &= kinds | (_OF_THE_DATA if "train" in read.words else set())
+    if _NOT.intersection(read.words) and {"test", "testing"}.intersection(read.words):
+        possible.add(Kind.DP_PERHAPS_OFF)  # disable_noise_for_test
+    return possible
 
 
 def _dp_switch(s: _Setting) -> Kind | None:
     """disable_dp=True, privacy.enabled=false, mode=non_private, dp_start_epoch=2."""
-    if s.said & _DP and s.said & _NOT and s.said <= _DP | _NOT | _WITH_DP | {"baseline"}:
+    if s.said & DP and s.said & _NOT and s.said <= DP | _NOT | _WITH_DP | {"baseline"}:
         return Kind.DP_OFF
+    without = rf"\b(no|non|without|wo|zero) (noise|{_CLIP}|{'|'.join(DP)})\b|\bnoiseless\b"
+    if s.said and re.search(without, " ".join(words_of(s.value.text))) and not _on_inputs(s):
+        return Kind.DP_PERHAPS_OFF
     if s.own & {"epsilon", "eps", "ε"} and s.value.number in (math.inf, -1):
         return Kind.DP_PERHAPS_OFF
-    if not s.own & _DP or s.column:
+    if not s.own & DP or s.column:
         return None
-    negated, rest = bool(s.own & _NOT), s.own - _DP - _NOT - _SWITCH - _WITH_DP
+    negated, rest = bool(s.own & _NOT), s.own - DP - _NOT - _SWITCH - _WITH_DP
     # DeepSpeed's ZeRO shards data parallelism, and dp_debug=False leaves DP on.
     if "zero" in s.own or ("debug" in s.own and not negated):
         return None
@@ -133,23 +174,33 @@ def _dp_switch(s: _Setting) -> Kind | None:
         return Kind.DP_PERHAPS_OFF if plain or unclear else None
     if rest & _BESIDE_DP:
         return None
+    if rest <= vocabulary("layers modules params parameters scope only fraction") and not negated:
+        whole = s.says("all|full|trainable") or s.value.number == 1 or s.value.off
+        return None if whole else Kind.DP_PERHAPS_OFF  # dp_layers=head
     late = rest & {"start", "after", "from", "begin", "delay", "warmup"} and s.value.positive
     off = (s.value.on or s.value.positive) if negated else s.value.false
     return Kind.DP_PERHAPS_OFF if late or off else None
 
 
+def _on_inputs(s: _Setting) -> bool:
+    return bool(s.around & {"aug", "augment", "augmentation", "transform", "transforms"})
+
+
 def _noise_or_clip_switch(s: _Setting) -> Kind | None:
     """add_noise=False, noise_std=0, no_clip=True. These may be about the inputs, so they ask."""
-    if s.around & {"aug", "augment", "augmentation", "transform", "transforms"}:
+    if _on_inputs(s):
         return None
-    rest = s.own - _NOT - _SWITCH - _DP - vocabulary("per sample example grad gradient gradients")
+    if s.matches(_CLIP) and s.says("batch|minibatch"):
+        return Kind.DP_PERHAPS_OFF  # Clipping the batch's gradient bounds no record.
+    rest = s.own - _NOT - _SWITCH - DP - vocabulary("per sample example grad gradient gradients")
+    rest -= {"for", "test", "testing"}
     if s.own & {"noiseless", "unclipped"} and len(rest) == 1 and s.value.on:
         return Kind.DP_PERHAPS_OFF
     if s.column == "max_grad_norm" and s.value.number == math.inf:
         return Kind.DP_PERHAPS_OFF
     noise = rest - vocabulary("gaussian inject injection std stddev scale")
     # gradient_clipping=False is about the batch's gradient.
-    ordinary = s.own & {"grad", "gradient", "gradients"} and not s.own & (_NOT | _DP | {"per"})
+    ordinary = s.own & {"grad", "gradient", "gradients"} and not s.own & (_NOT | DP | {"per"})
     clip = rest in ({"clip"}, {"clipping"}) and not ordinary
     noising = len(noise) == 1 and s.matches(r"nois(e|y|ed|ing)|saniti[sz]\w+|perturb\w*")
     return Kind.DP_PERHAPS_OFF if (noising or clip) and not s.active else None
@@ -175,7 +226,9 @@ def _start(s: _Setting) -> Kind | None:
         return None
     # pretraining_dataset=imagenet names other data.
     if s.matches(r"pretrain\w*"):
-        seen = on_the_data or "private" in s.own | s.said
+        ours = s.said <= vocabulary("the train training same set data dataset split")
+        ours = ours and s.says("train|training|same")
+        seen = on_the_data or ours or "private" in s.own | s.said
     else:
         seen = on_the_data or s.says(fitted) or s.matches(fitted)
     return Kind.PERHAPS_DATA_START if seen and s.active else None
@@ -211,6 +264,9 @@ def _schedule(s: _Setting) -> Kind | None:
     subject = s.around & {"noise", "sigma"} or {"batch", "size"} <= s.around
     changes = any(re.fullmatch(_CHANGE, word) for word in s.around) or "adaptive" in s.own
     other = s.column or s.around & vocabulary("lr weight ema aug augmentation label blur diffusion")
+    # Where a schedule's end is given, that is compared instead.
+    if _second_value(s):
+        return None
     unchanged = s.value.constant or (s.value.number == 1 and s.matches(r"decay|gamma"))
     return Kind.SCHEDULE if subject and changes and s.active and not (other or unchanged) else None
 
@@ -222,6 +278,7 @@ _ACCUMULATING = (
     r"(\w+ )?(virtual|micro|sub|inner) ?(steps|batches)",
     r"(\w+ )?batch (size )?(mult|multiplier|factor)|virtual batch (rate|ratio)",
     r"iter size|every k( schedule| steps)?",
+    r"((n|num) )?((grad|gradient) (agg|aggregat\w+) steps?|(acc|ga) step)|batches to aggregate",
 )
 
 
@@ -235,8 +292,10 @@ def _accumulation(s: _Setting) -> Kind | None:
     other = s.column == "num_microbatches" or s.own & vocabulary(
         "loss time dtype fp32 precision reward accumulator"
     )
-    other = other or s.around & vocabulary("ema swa scheduler lr")
-    return Kind.ACCUMULATION if named and not other and s.value.several else None
+    # Many things are updated every few steps.
+    others = s.around & vocabulary("ema swa scheduler lr logger logging log wandb")
+    excused = other or (others and not s.matches(r"accum\w*"))
+    return Kind.ACCUMULATION if named and not excused and s.value.several else None
 
 
 _HARDWARE = vocabulary("hardware gpu device accelerator machine compute")
@@ -250,7 +309,8 @@ def _devices(s: _Setting) -> Kind | None:
     if s.own & _HARDWARE and re.search(r"\b([2-9]|[1-9]\d+) ?[x×] ?[a-z]", s.value.text.casefold()):
         return Kind.DEVICES  # 8xA100
     if s.column or s.own & vocabulary(
-        "memory mem gb util utilization hours time batch rank index timeout eval across available"
+        "memory mem gb util utilization hours time batch rank index timeout eval across available "
+        "zero"
     ):
         return None
     rest = s.own - _COUNT - vocabulary("per train training used data")
@@ -260,6 +320,7 @@ def _devices(s: _Setting) -> Kind | None:
         or (counted and s.matches(r"gpu|tpu|device|replica|accelerator"))
         or (counted and rest and rest <= _PARALLEL_UNITS)
         or rest in ({"nodes"}, {"ranks"}, {"proc", "node"}, {"tpu", "cores"}, {"parallelism"})
+        or s.words == ("n", "proc")  # torchrun's; num_proc counts a dataset's workers
         or ("data" in s.own and s.matches(r"parallel\w*"))
         or (s.own & {"dp", "ddp", "hvd", "horovod", "mpi", "slurm"} and len(s.own) == 2
             and s.own & {"size", "degree", "ntasks"})
@@ -271,7 +332,8 @@ def _devices(s: _Setting) -> Kind | None:
     switch = s.own - _SWITCH - {"training", "multiprocessing"}
     if switch == {"multi", "gpu"} or (len(switch) == 1 and s.matches(parallel)):
         return Kind.DEVICES if s.value.on or s.says("multi") else None
-    return Kind.DEVICES if s.own & {"strategy", "accelerator"} and s.says(parallel) else None
+    how = vocabulary("strategy accelerator parallel parallelism launcher mode")
+    return Kind.DEVICES if s.own & how and s.says(parallel) else None
 
 
 def _copies(s: _Setting) -> Kind | None:
@@ -287,15 +349,19 @@ def _copies(s: _Setting) -> Kind | None:
     rest = {w for w in s.own - _COUNT - _SWITCH if not re.fullmatch(f"{augmenting}|{many}", w)}
     about_data = vocabulary(
         "per data dataset train training sample samples example examples record records image "
-        "images row rows minority class positive ra each offline"
+        "images row rows minority class classes label labels positive pos ratio ra each offline"
     )
+    drawn_again = {w for w in rest if re.fullmatch(r"upsampl\w+|(re)?balanc\w+|bootstrap", w)}
+    of_a_network = s.around & vocabulary("model net decoder generator unet")
+    if drawn_again and rest - drawn_again <= about_data and s.value.on and not of_a_network:
+        return Kind.COPIES
     if rest - about_data - {"upsample", "upsampling"}:
         return None
     if s.matches(many) or (s.matches(r"upsampl\w+") and rest & about_data):
-        # A lone 'multiplier' may multiply anything.
-        vague = s.own <= _COUNT | {"mult", "multiplier"} and not any(
-            re.fullmatch(augmenting, word) for word in s.around
-        )
+        # A lone 'multiplier' may multiply anything, and a lone 'repeats' counts experiments.
+        lone = s.own <= _COUNT | vocabulary("mult multiplier repeat repeats repetitions reps")
+        of_data = rf"{augmenting}|data\w*|loader|sampler|preprocessing"
+        vague = lone and not any(re.fullmatch(of_data, word) for word in s.around)
         return Kind.COPIES if s.value.several and not vague else None
     return Kind.COPIES if s.matches(augmenting) and (s.value.number or 0) > 1 else None
 
@@ -311,16 +377,23 @@ def _sampling(s: _Setting) -> Kind | None:
     """use_poisson=False, sampler=WeightedRandomSampler, with_replacement=True."""
     if "poisson" in s.own and not s.own & {"loss", "noise", "rate", "prob"}:
         return None if s.active else Kind.SAMPLING
-    if s.own - _SWITCH == {"uniform", "sampling"}:
+    if s.own - _SWITCH in ({"uniform", "sampling"}, {"uniform", "sampler"}):
         return None if s.active else Kind.SAMPLING
-    if {"fixed", "batch"} <= s.own and s.value.on:
+    arranged = ({"fixed", "batch"}, {"full", "batch"}, {"by", "length"})
+    if any(words <= s.own for words in arranged) and s.value.on:
+        return Kind.SAMPLING
+    if s.column == "sampling" and parsed("sampling", s.value.text) == "full":
         return Kind.SAMPLING
     uneven = r"weighted|balanced|imbalanced|importance|stratified|replacement"
     if not s.matches(r"sampl(e|er|ing)|batching|batches|replacement") or "uniform" in s.said:
         return None
     if (s.matches(uneven) and s.active) or s.says(uneven):
         return None if "without" in s.said else Kind.SAMPLING
-    return Kind.SAMPLING if s.says(r"shuffl\w+|fixed|sequential") else None
+    # torch's RandomSampler shuffles. Of a strategy, 'random' says no more than that it is random.
+    shuffling = s.says(r"shuffl\w+|fixed|sequential|length") or (
+        "sampler" in s.own and s.says("random|distributed") and not s.says("poisson")
+    )
+    return Kind.SAMPLING if shuffling else None
 
 
 def _weights(s: _Setting) -> Kind | None:
@@ -355,6 +428,11 @@ def _resumed(s: _Setting) -> Kind | None:
         {"continued"}, {"finetune"}, {"fine", "tune"},
     )  # fmt: skip
     named = named or (rest in ({"init"}, {"initial"}, {"load"}) and bool(s.own & _SAVED_STATE))
+    loading = s.matches(r"load|init|initial|start|restore|pretrain\w*|teacher|from") or (
+        s.words[-3:] == ("name", "or", "path")
+    )
+    saved = re.search(r"\.(pth?|ckpt|safetensors|bin|tar)$|checkpoint-\d+/?$", s.value.text)
+    named = named or bool(loading and saved and not s.column)
     # finetune=True names no earlier model, and 'allow' only says what a tracker may do.
     idle = ("finetune" in rest or "tune" in rest) and len(s.own) == len(rest)
     idle = idle or s.value.text.casefold() in ("allow", "never", "auto")
@@ -365,7 +443,8 @@ def _mechanism(s: _Setting) -> Kind | None:
     """noise_type=laplace, adjacency=replace_one. Under a column's own name they are refused."""
     replacing = s.column == "neighbouring" and parsed("neighbouring", s.value.text) is None
     laplace = s.own & {"noise", "mechanism"} and s.says(r"laplac\w+")
-    return Kind.OTHER_MECHANISM if (replacing or laplace) and s.active else None
+    correlated = "ftrl" in s.own | s.said or {"tree", "aggregation"} <= s.own
+    return Kind.OTHER_MECHANISM if (replacing or laplace or correlated) and s.active else None
 
 
 def _seed(s: _Setting) -> Kind | None:
@@ -373,11 +452,21 @@ def _seed(s: _Setting) -> Kind | None:
 
 
 def _second_value(s: _Setting) -> Kind | None:
-    return Kind.SECOND_VALUE if s.column in _COMPARED and s.value.number is not None else None
+    # A list of steps is more often a scheduler's milestones.
+    listed = s.figure in NOISE + BATCHES and s.value.numbers
+    return Kind.SECOND_VALUE if listed or (s.figure and _is_one_number(s.value)) else None
+
+
+def _second_value_of_a_column(s: _Setting) -> Kind | None:
+    return _second_value(s) if s.column else None
+
+
+def _is_one_number(value: Value) -> bool:
+    return value.number is not None or bool(re.fullmatch(r"\d{1,3},\d{3}", value.text))
 
 
 _RULES: tuple[Callable[[_Setting], Kind | None], ...] = (
-    _second_value, _sampling, _dp_switch, _noise_or_clip_switch, _start, _clipping, _schedule,
-    _accumulation, _devices, _people, _copies, _weights, _microbatches, _resumed, _mechanism,
-    _seed,
+    _second_value_of_a_column, _sampling, _dp_switch, _noise_or_clip_switch, _start, _clipping,
+    _schedule, _accumulation, _devices, _people, _copies, _weights, _microbatches, _resumed,
+    _mechanism, _seed, _second_value,
 )  # fmt: skip

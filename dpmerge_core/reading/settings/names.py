@@ -15,16 +15,18 @@ def vocabulary(words: str) -> frozenset[str]:
 # What trackers and frameworks put before a name. It adds no meaning.
 _WRAPPERS = vocabulary(
     "params param parameters metrics tags mlflow attributes config cfg args hparams "
-    "hyperparameters hyper_parameters summary"
+    "hyperparameters hyper_parameters summary init_args kwargs argv overrides"
 )
+_TRACKERS_COPY = re.compile(r"(?<![^./:])(wandb|logger)[._/](config|summary)(?=[./:])", re.I)
+DP = vocabulary("dp privacy private priv privately privatize privatized privatise opacus")
 # A batch size or a σ in such a group is not the training's.
-ELSEWHERE = vocabulary(
+_ELSEWHERE = vocabulary(
     "eval evaluation val valid validation test testing predict inference generation quantization "
     "tokenizer logging logger log wandb attack audit preprocessing vocab vocabulary stoi idx label"
 )
 _OTHER_PARTS = vocabulary(
     "aug augment augmentation augmentations transform transforms scheduler schedulers schedule "
-    "warmup callbacks loops eva corda"
+    "warmup callbacks loops eva corda diffusion fid profiler stopping finder"
 )
 # Names that were run together, such as WORLDSIZE or nodp, are split into these.
 _PIECES = (
@@ -43,7 +45,8 @@ _PHRASES = {
     "batch_size": r"(mini ?)?(batch size|bsz?)",
     "per_device_batch_size": r"(per (device|gpu|replica|rank|core|worker)|local|device) "
     r"(batch( size)?|bs)|(micro )?(batch( size)?|bs) per (device|gpu|replica|rank|core|worker)",
-    "total_batch_size": r"(total|global|effective|logical|virtual) (batch( size)?|bs)|lot size",
+    "total_batch_size": r"(total|global|effective|logical|virtual) (batch( size)?|bs)|lot size|"
+    r"(batch size|bs) (total|global|effective|logical|virtual)",
     "dataset_size": r"(data ?set|data|set) (size|len|length)|examples|records",
     "max_grad_norm": r"(per (sample|example) )?(max grad norm|l2 norm clip|clip(ping)? norm)",
     "epsilon": r"epsilon",
@@ -67,10 +70,15 @@ class Name:
     column: str | None
     # False if the column was only inferred from the words. A listed name then comes first.
     listed: bool
+    spelled_whole: bool  # with its groups, as in noise.multiplier
 
     @property
     def scope(self) -> frozenset[str]:
         return frozenset(word for group in self.groups for word in group)
+
+    @property
+    def is_elsewhere(self) -> bool:
+        return _is_foreign(None, set(self.scope)) or bool(_ELSEWHERE.intersection(self.words))
 
 
 def words_of(text: str) -> tuple[str, ...]:
@@ -91,7 +99,7 @@ def parts_of(name: str) -> list[str]:
 
 @lru_cache(maxsize=2**14)
 def read_name(name: str) -> Name:
-    *outer, leaf = parts_of(name)
+    *outer, leaf = parts_of(_TRACKERS_COPY.sub("config", name))
     groups = [part for part in outer if part.casefold() not in _WRAPPERS]
     words = words_of(re.sub(r"^no\.? of\b", "num", leaf, flags=re.IGNORECASE))
     group_words = tuple(map(words_of, groups))
@@ -100,7 +108,7 @@ def read_name(name: str) -> Name:
     scope = {word for group in group_words for word in group}
     if not column_for(name) and _is_foreign(column or inferred, scope):
         column = inferred = None
-    return Name(words, group_words, column or inferred, listed=bool(column))
+    return Name(words, group_words, column or inferred, bool(column), bool(column_for(name)))
 
 
 def _listed_column(groups: list[str], leaf: str, prefixed: bool) -> str | None:
@@ -124,4 +132,4 @@ def _is_foreign(column: str | None, scope: set[str]) -> bool:
     if column in ("accuracy", "lr_schedule", "classes", "input_mean", "input_std", "resize",
                   "center_crop") or scope & {"dp", "privacy", "noise"}:  # fmt: skip
         return False
-    return bool(scope & (ELSEWHERE | _OTHER_PARTS))
+    return bool(scope & (_ELSEWHERE | _OTHER_PARTS))

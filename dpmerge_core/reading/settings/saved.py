@@ -4,21 +4,22 @@ They say what was planned, not what ran. So they supply only what can raise ε, 
 and never σ, q or T.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from dpmerge_core.formats.rows import Row
-from dpmerge_core.reading.settings import doubts
+from dpmerge_core.reading.settings import doubts, groups
 from dpmerge_core.reading.settings.doubts import Doubt
+from dpmerge_core.reading.settings.figures import COUNTERS
 from dpmerge_core.reading.settings.kinds import Kind, kind_of
-from dpmerge_core.reading.settings.names import read_name, vocabulary
+from dpmerge_core.reading.settings.names import DP, read_name
 from dpmerge_core.reading.settings.stated import Setting, doubts_among, settings_in
 from dpmerge_core.reading.settings.values import Value
 from dpmerge_core.reading.tables.columns import parsed
 
 _COUNTS = ("microbatch_size", "records_per_person", "gradient_accumulation_steps")
 _SUPPLIED = (*_COUNTS, "poisson_sampling", "sampling", "seed", "num_microbatches")
-_TRAINING = vocabulary("dp privacy private opacus noise train training trainer optimizer optim")
 
 
 def saved_settings(source: Any) -> list[Setting]:
@@ -26,8 +27,8 @@ def saved_settings(source: Any) -> list[Setting]:
     return [one for one in settings_in(source) if len("".join(read_name(one.name).words)) > 1]
 
 
-def read_saved(origin: str, settings: Sequence[Setting]) -> Row:
-    """Of two values, it takes the costlier."""
+def read_saved(origin: str, settings: Sequence[Setting], logged: bool) -> Row:
+    """Of two values, it takes the costlier. `logged`: they were saved with an accountant's log."""
 
     def values(*columns: str) -> list[Any]:
         found = (parsed(c, one.text) for one in settings for c in columns if one.column == c)
@@ -51,10 +52,14 @@ def read_saved(origin: str, settings: Sequence[Setting]) -> Row:
     row = Row(origin, {column: str(value) for column, value in cells.items()})
     unused = [
         one for one in settings
-        if one.column not in _SUPPLIED or parsed(one.column, one.text) is None
+        if one.column not in _SUPPLIED or parsed(one.column, one.text) in (None, "full")
     ]  # fmt: skip
     # Scripts resume with their accountant's state as a rule, so that is a warning of its own.
-    found = [one for one in doubts_in(unused, settings) if one.kind is not Kind.RESUMED]
+    # So is a counter that has outrun that state.
+    found = [
+        one for one in doubts_in(unused, settings)
+        if one.kind is not Kind.RESUMED and not (logged and one.second_value_of in COUNTERS)
+    ]  # fmt: skip
     return doubts.added(row, found)
 
 
@@ -70,17 +75,27 @@ def counter(settings: Sequence[Setting], *keys: str) -> float:
 
 
 def doubts_in(unused: Sequence[Setting], settings: Sequence[Setting]) -> list[Doubt]:
-    return doubts_among([one for one in unused if _is_about_the_run(one)], settings)
+    found = doubts_among([one for one in unused if _is_about_the_run(one)], settings)
+    # A script leaves σ unset where it works it out from a target.
+    if any(map(_sets_the_noise, settings)):
+        return [one for one in found if one.kind is not Kind.NO_SIGMA]
+    return found
+
+
+def _sets_the_noise(setting: Setting) -> bool:
+    words = set(read_name(setting.name).words) - DP - {"target", "max"}
+    budget = words in ({"epsilon"}, {"eps"}, {"ε"}, {"rho"}, {"budget"})
+    number = Value(setting.text).number or 0
+    # Adam's epsilon is far smaller.
+    return (budget or setting.column == "noise_multiplier") and 1e-2 <= number < math.inf
 
 
 def _is_about_the_run(setting: Setting) -> bool:
     column, name = setting.column, read_name(setting.name)
-    # A checkpoint is often from before the planned end.
-    if column in ("steps", "epochs"):
-        return False
-    # Here noise=0.1 is as likely to be about the inputs, and sample_rate=16000 about sound.
+    # Here noise=0.1 is as likely to be about the inputs, num_samples=16 about a figure, and
+    # sample_rate=16000 about sound.
     if column == "noise_multiplier" and name.words == ("noise",):
-        return Value(setting.text).false
-    if column == "noise_multiplier" and name.words == ("sigma",):
-        return not name.groups or bool(_TRAINING.intersection(name.groups[-1]))
+        return Value(setting.text).false or bool(name.scope & DP)
+    if column == "dataset_size" and groups.is_vague(name):
+        return bool(name.scope & {"data", "dataset", *DP})
     return column != "sample_rate" or parsed(column, setting.text) is not None

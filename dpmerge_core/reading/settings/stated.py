@@ -10,12 +10,12 @@ from dpmerge_core.common.display import quoted
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.rows import Row
 from dpmerge_core.reading import text
-from dpmerge_core.reading.settings import doubts
+from dpmerge_core.reading.settings import doubts, groups
 from dpmerge_core.reading.settings.doubts import Doubt
 from dpmerge_core.reading.settings.flattening import TOO_DEEP, flatten
-from dpmerge_core.reading.settings.kinds import Kind
+from dpmerge_core.reading.settings.kinds import Kind, kind_of
 from dpmerge_core.reading.settings.names import parts_of, read_name, words_of
-from dpmerge_core.reading.settings.values import Value
+from dpmerge_core.reading.settings.values import NULL, Value
 from dpmerge_core.reading.tables.columns import COLUMNS, Number, column_for, parsed
 
 # Here 'none' or 'NA' can be a real name.
@@ -41,17 +41,25 @@ class Setting:
 
 
 def settings_in(source: Any) -> list[Setting]:
-    """Every setting that has a value. Keys that begin with dpmerge_ are our own."""
+    """Every setting that has a value, or a telling null. Keys that begin with dpmerge_ are ours."""
     settings = [
         Setting(name, value, cell, read_name(name).column)
         for name, value in flatten(source)
-        if (cell := text.as_text(value)) and not name.startswith("dpmerge_")
+        if (cell := _cell(name, value)) and not name.startswith("dpmerge_")
     ]
     # In Hugging Face's Trainer, max_grad_norm clips the batch's gradient, and bounds no record.
-    keys = {text.key_of(parts_of(one.name)[-1]) for one in settings}
+    keys = set(map(_key, settings))
     if len(keys & _OF_THE_TRAINER) > 1 or any(map(_is_per_sample_norm, settings)):
         return [one for one in settings if not _clips_the_batch(one)]
     return settings
+
+
+def _cell(name: str, value: Any) -> str:
+    return NULL if value is None and kind_of(name, NULL) else text.as_text(value)
+
+
+def _key(setting: Setting) -> str:
+    return "".join(read_name(setting.name).words)
 
 
 def _is_per_sample_norm(setting: Setting) -> bool:
@@ -73,10 +81,12 @@ def doubts_among(unused: Sequence[Setting], settings: Sequence[Setting]) -> list
         if read_name(one.name).words in (("enabled",), ("enable",)) and Value(one.text).off
     )
     fixed_norm = any(map(_fixes_the_norm, settings))
+    # In Hugging Face's Trainer, max_steps overrides num_train_epochs.
+    by_steps = any(_key(one) == "maxsteps" and Value(one.text).positive for one in settings)
     found = []
     for one in unused:
         doubt = doubts.found_in(one.name, one.text)
-        if doubt is None:
+        if doubt is None or (by_steps and _key(one) == "numtrainepochs"):
             continue
         inside = one.name.startswith(closed) and not Value(one.text).off
         parameter = doubt.kind is Kind.ADAPTIVE_CLIPPING and Value(one.text).positive
@@ -106,7 +116,9 @@ def read_stated(origin: str, source: Any, mark: str | None = None) -> tuple[Row,
     mark = mark or decimal_mark((one.name, one.value) for one in settings)
     offered: dict[str, list[Setting]] = defaultdict(list)
     for one in settings:
-        if one.column and _has_value(one) and _fits(one := _as_number(origin, one, mark)):
+        if not (groups.may_fill(read_name(one.name)) and _has_value(one)):
+            continue
+        if _fits(one := _as_number(origin, one, mark)):
             offered[one.column or ""].append(one)
     cells: dict[str, str] = {}
     used: set[str] = set()
@@ -137,7 +149,9 @@ def read_stated(origin: str, source: Any, mark: str | None = None) -> tuple[Row,
         if _has_value(one) or not one.column
     ]  # fmt: skip
     # A seed that a second name gives cannot be shown, or compared.
-    found = [one for one in doubts_among(unused, settings) if one.kind is not Kind.SEED]
+    # Here a null σ is one that is not stated.
+    passed = (Kind.SEED, Kind.NO_SIGMA)
+    found = [one for one in doubts_among(unused, settings) if one.kind not in passed]
     questioned = {doubt.name for doubt in found}
     ignored = [one.name for one in unused if one.name not in used | questioned]
     return doubts.added(Row(origin, cells), found), ignored
@@ -159,7 +173,11 @@ def _has_value(setting: Setting) -> bool:
 def _fits(setting: Setting) -> bool:
     """A column's own name is taken at its word. Under another, the value must suit it too."""
     column = setting.column
-    if column is None or column_for(setting.name):
+    # An alias of a column that cannot change ε is often a tracker's, and must not stop the row.
+    own = column_for(setting.name) and (
+        column not in _HARMLESS or text.key_of(setting.name) == text.key_of(column)
+    )
+    if column is None or own:
         return True
     value = parsed(column, setting.text)
     if column == "epsilon" and value is not None and value < 1e-4:
@@ -215,8 +233,8 @@ def _implied_by_groups(origin: str, settings: Sequence[Setting]) -> dict[str, st
     """A group of settings under a column's name says something by being there."""
     cells = {}
     for one in settings:
-        *groups, leaf = parts_of(one.name)
-        for group in groups:
+        *outer, leaf = parts_of(one.name)
+        for group in outer:
             column = column_for(group)
             if column == "parent" and one.column != "parent":
                 raise InputError(f"{origin}: {group} must be the parent's name, not an object.")

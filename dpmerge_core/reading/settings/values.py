@@ -7,6 +7,7 @@ from dpmerge_core.reading import text as texts
 from dpmerge_core.reading.tables.columns import NO, YES
 
 UNREADABLE = "(unreadable)"
+NULL = "null"
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,16 @@ class Value:
             return None
 
     @property
+    def numbers(self) -> tuple[float, ...]:
+        """Of '1.5' or '[1.5, 0.5]', and both readings of '5,000'. Empty for anything else."""
+        if self.number is not None:
+            return (self.number,)
+        if re.fullmatch(r"\d{1,3},\d{3}", self._word):
+            return float(self._word.replace(",", ".")), float(self._word.replace(",", ""))
+        items = [Value(item).number for item in self._items if item != self._word]
+        return () if None in items else tuple(item or 0.0 for item in items)
+
+    @property
     def _items(self) -> list[str]:
         return re.findall(r"[^\s,;\[\]()\"']+", self._word)
 
@@ -37,6 +48,10 @@ class Value:
     @property
     def blank(self) -> bool:
         return self._word in texts.BLANKS - {"none"} or self._word in ("[]", "{}", "()")
+
+    @property
+    def null(self) -> bool:
+        return self._word in (NULL, "none")
 
     @property
     def on(self) -> bool:

@@ -129,6 +129,15 @@ ACTIVATIONS = {
     "selu": "", "leaky_relu": "", "softplus": "", "identity": "linear",
 }  # fmt: skip
 
+
+def _activation(text: str) -> str:
+    """One that dpmerge cannot run stays as it is named: it stops the scoring, and not ε."""
+    try:
+        return _choice(**ACTIVATIONS)(text)
+    except ValueError:
+        return key_of(text)
+
+
 # name: (parser, aliases)
 COLUMNS: dict[str, tuple[Callable[[str], Any], str]] = {
     "name": (str, "model model_name label run_name"),
@@ -193,7 +202,7 @@ COLUMNS: dict[str, tuple[Callable[[str], Any], str]] = {
     "microbatch_size": (_COUNT, ""),
     "num_microbatches": (_COUNT, "microbatches"),
     "public_only": (_flag, "public_data_only"),
-    "frozen_batchnorm": (_flag, "frozen frozen_bn frozen_statistics"),
+    "frozen_batchnorm": (_flag, "frozen_bn frozen_statistics"),
     "federated": (_flag, ""),
     "rounds": (_COUNT, "num_rounds n_rounds total_rounds"),
     "clients": (_COUNT, "num_clients n_clients total_clients population"),
@@ -206,7 +215,7 @@ COLUMNS: dict[str, tuple[Callable[[str], Any], str]] = {
     "secure_aggregation": (_flag, "secagg"),
     "certificate": (str, ""),
     "part": (_names, "parts dataset_part"),
-    "activation": (_choice(**ACTIVATIONS), "activation_function nonlinearity"),
+    "activation": (_activation, "activation_function nonlinearity"),
     "architecture": (str, "arch backbone base_model base_model_name_or_path"),
     "layers": (str, ""),
     "norm_groups": (_COUNT, "num_groups"),

@@ -50,9 +50,10 @@ def read_runs_table(path: Path) -> tuple[list[Row], list[Notice]]:
             )
     for _, cells in [lines[at], *body]:
         excel.check_computed(path, cells, headings)
-    # A cell under no heading is read too, so that it can be reported.
+    # A cell under no heading is read too, so that it can be reported. An empty one is no null.
+    names = [heading or "(no heading)" for heading in headings]
     records = [
-        Pairs(zip((h or "(no heading)" for h in headings), cells, strict=False))
+        Pairs(pair for pair in zip(names, cells, strict=False) if pair[1] is not None)
         for _, cells in body
     ]
     mark = stated.decimal_mark(pair for record in records for pair in record)

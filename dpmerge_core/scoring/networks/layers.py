@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from dpmerge_core.common.display import listing, quoted
 from dpmerge_core.reading.checkpoints.tensors import Tensors
+from dpmerge_core.reading.tables.columns import ACTIVATIONS
 from dpmerge_core.scoring import Unscorable
 from dpmerge_core.scoring.networks import Network, Shapes, natural
 
@@ -75,6 +76,12 @@ def activation(name: str | None) -> Layer:
     if name is None:
         raise Unscorable(
             "its tensors do not tell the activation. Set the activation column (relu, tanh, …).",
+            ("activation",),
+        )
+    if name not in ACTIVATIONS:
+        raise Unscorable(
+            f"dpmerge cannot run the activation {quoted(name)}. Set the activation column to one "
+            f"of {', '.join(ACTIVATIONS)}, or give your own module.",
             ("activation",),
         )
     return Layer(_BY_KEY[name.replace("_", "")])
