@@ -6,10 +6,12 @@ that were clipped are matched to the delivered pieces by their number.
 """
 
 import hashlib
+import logging
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -27,6 +29,11 @@ from dpmerge_core.training.watching.patches import wrapped
 
 # How many batches of one size a loop may fetch beyond those that a step uses.
 _READ_AHEAD = 2
+_log = logging.getLogger("dpmerge")
+_EMPTY = (
+    "Take a step on it as on any other, with no `if len(x) == 0: continue`. Opacus then adds "
+    "noise alone."
+)
 _watched_samplers: set[int] = set()
 
 
@@ -47,6 +54,7 @@ class _Pass:
     requested: "deque[_Piece]" = field(default_factory=deque)
     draw: _Draw | None = None
     trained_on: bool = False
+    ended: bool = False  # Its last batch was delivered.
 
 
 @dataclass(eq=False)
@@ -87,6 +95,20 @@ class Batches:
         self._unmatched: list[int] = []  # the rows of each backward pass
         self._taken: list[_Piece] = []
         self._left_over = self._draws_in_epoch = 0
+        self._at_hand: list[_Piece] = []  # that waited at any time since the last step
+
+    def warn_of_empty_batches(self) -> None:
+        """A loop that passes over them is stopped only at the first, which may be hours away."""
+        if not self.poisson:
+            return
+        chance = (1 - min(float(self._sampler.sample_rate), 1.0)) ** self._sampler.num_samples
+        if 100 * self.per_epoch * chance > 0.01:  # in 100 epochs
+            _log.warning(
+                "dpmerge.watch: about one batch in %s will be empty, and passing over it stops "
+                "the run. %s",
+                f"{1 / chance:,.0f}",
+                _EMPTY,
+            )
 
     @contextmanager
     def followed(self) -> Iterator[None]:
@@ -154,7 +176,11 @@ class Batches:
     def _deliver(self, original: Any, iterator: Any) -> Any:
         batch = original(iterator)
         if (current := self._passes.get(iterator)) and current.requested:
-            self._waiting.append(current.requested.popleft())
+            piece = current.requested.popleft()
+            self._waiting.append(piece)
+            if not self.poisson:
+                self._at_hand.append(piece)
+            current.ended |= piece.draw.ends_pass
             self._newest = current
         return batch
 
@@ -162,6 +188,17 @@ class Batches:
         """`rows` has the size of each backward pass. A loop may cut up or join what it gets."""
         self._unmatched += rows
         self._match(self._newest)
+
+    def dropped(self, rows: list[int]) -> None:
+        """Backward passes whose gradients were cleared, as at the end of accumulation's epoch.
+
+        Only what is left of an earlier pass is known to be those. Any other stays in doubt.
+        """
+        stale = list(takewhile(lambda piece: piece.of is not self._newest, self._waiting))
+        remainder = [piece for piece in stale if piece.of is stale[0].of]
+        if not self.poisson and sum(len(piece.indices) for piece in remainder) == sum(rows):
+            del self._waiting[: len(remainder)]
+            self._draws_in_epoch += len({piece.draw for piece in remainder})
 
     def _match(self, within: _Pass | None) -> None:
         """Takes the first stretch of waiting pieces that has the unmatched rows."""
@@ -179,19 +216,48 @@ class Batches:
     def _take(self, start: int, stop: int) -> None:
         taken, current = self._waiting[start:stop], self._waiting[start].of
         skipped = [piece for piece in self._waiting[:start] if piece.of is current]
-        # Passing over the start of an epoch is how a loop resumes.
-        resuming = not current.trained_on and any(len(piece.indices) for piece in skipped)
-        if self.poisson and skipped and not resuming:
-            raise InputError(
-                "the loop passed over a Poisson batch, or dropped its gradient. Which batches "
-                "count then depends on what was sampled. Take a step on every batch, even an "
-                "empty one."
-            )
+        if self.poisson:
+            self._check_skipped(skipped, current)
+        self._check_abandoned([piece for piece in self._waiting[:start] if piece.of is not current])
         for piece in taken:
             piece.of.trained_on = True
         self._taken += taken
         self._waiting = ([] if self.poisson else skipped) + self._waiting[stop:]
         self._unmatched = []
+
+    def _check_skipped(self, skipped: list[_Piece], current: _Pass) -> None:
+        if not skipped:
+            return
+        if not any(len(piece.indices) for piece in skipped):
+            raise _passed_over_empty()
+        # Passing over the start of its first epoch is how a loop resumes.
+        if current.trained_on or self._last_pass:
+            raise InputError(
+                "the loop passed over a Poisson batch, or dropped its gradient. Which batches "
+                "count then depends on what was sampled. Take a step on every batch, even an "
+                "empty one."
+            )
+
+    def _check_abandoned(self, pieces: list[_Piece]) -> None:
+        """Of other passes. A whole one is an evaluation, and one before any step is a look."""
+        if self._last_pass is None:
+            return
+        for piece in pieces:
+            if piece.of.trained_on:
+                # What follows a loop's `break` was read ahead, but not so an epoch's last batch.
+                if piece.draw.ends_pass and not piece.draw.size:
+                    raise _passed_over_empty()
+            elif not piece.of.ended or (self.per_epoch == 1 and piece.draw.rate < 1):
+                raise InputError(
+                    "the loop drew a batch, took no step on it, and began data_loader again. "
+                    "Batches that are chosen by what they hold cannot be priced. Take a step on "
+                    "every batch, and use another loader to look at a few."
+                )
+
+    def batches_at_hand(self) -> set[int]:
+        """A name for the records of each batch that the model can have seen in this step."""
+        pieces, self._at_hand = self._at_hand, list(self._waiting)
+        return {hash(self.records[list(map(int, piece.indices))].tobytes()) for piece in pieces}
 
     def step(self) -> Used:
         """What went into the noisy step that is being taken."""
@@ -244,6 +310,13 @@ class Batches:
             )
         self._waiting = [p for p in self._waiting if p not in left_over[:-_READ_AHEAD]]
         self._left_over = min(len(left_over), _READ_AHEAD)
+
+
+def _passed_over_empty() -> InputError:
+    return InputError(
+        "the loop passed over an empty batch, so its number of steps would show what was sampled. "
+        f"{_EMPTY} Then run the script again, and it resumes."
+    )
 
 
 def _check(loader: Any) -> None:

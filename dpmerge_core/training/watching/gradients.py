@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from opacus import optimizers
+from opacus.grad_sample import grad_sample_module
 from opacus.optimizers import adaclipoptimizer, optimizer_fast_gradient_clipping
 from opacus.optimizers import optimizer as plain_optimizer
 from opacus.utils.adaptive_clipping.adaptive_clipping_utils import (
@@ -43,21 +44,27 @@ class _GhostPass:
 
 
 class Gradients:
-    """Calls `on_clip` with the rows of each backward pass, and `on_noise` once a noisy step."""
+    """Calls `on_clip` with the rows of each backward pass, and `on_noise` once a noisy step.
+
+    `on_drop` gets the rows of backward passes whose gradients were cleared before any step.
+    """
 
     def __init__(
         self,
         optimizer: Any,
         on_clip: Callable[[list[int]], None],
+        on_drop: Callable[[list[int]], None],
         on_noise: Callable[[Noised], None],
         on_fault: Callable[[InputError], None],
     ) -> None:
         _check(optimizer)
-        self._optimizer, self._on_clip = optimizer, on_clip
+        self._optimizer, self._on_clip, self._on_drop = optimizer, on_clip, on_drop
         self._on_noise, self._on_fault = on_noise, on_fault
         self.adaptive = AdaptiveClipping(optimizer)
         self._clip = 0.0
         self._ghost_passes: list[_GhostPass] = []
+        self._unclipped: list[int] = []  # the rows of each backward pass
+        self._first: Any = next(iter(optimizer.params), None)
 
     @contextmanager
     def measured(self) -> Iterator[None]:
@@ -73,7 +80,10 @@ class Gradients:
                 *ghost.markers(),
             ]
         else:
-            wrappers.append((optimizer, "clip_and_accumulate", self._clip_and_accumulate))
+            wrappers += [
+                (optimizer, "clip_and_accumulate", self._clip_and_accumulate),
+                (grad_sample_module, "promote_current_grad_sample", self._keep_gradients),
+            ]
         wrappers += [
             (module, "_generate_noise", self._generate_noise)
             for module in (plain_optimizer, adaclipoptimizer, optimizer_fast_gradient_clipping)
@@ -91,7 +101,17 @@ class Gradients:
         except InputError as error:
             self._on_fault(error)
 
+    def _keep_gradients(self, original: Any, parameter: Any) -> None:
+        """Opacus calls it for each parameter, at the end of each backward pass."""
+        if parameter is self._first and parameter.requires_grad:
+            if parameter.grad_sample is None and self._unclipped:
+                self._on_drop(self._unclipped)
+                self._unclipped = []
+            self._unclipped.append(len(parameter._current_grad_sample))
+        original(parameter)
+
     def _clip_and_accumulate(self, original: Any) -> None:
+        self._unclipped = []
         optimizer = self._optimizer
         with self.adaptive.counting():
             original()

@@ -22,6 +22,7 @@ from dpmerge_core.training.watching.batches import Batches, Used
 from dpmerge_core.training.watching.folder import Folder, Start
 from dpmerge_core.training.watching.following import Following
 from dpmerge_core.training.watching.gradients import Gradients, Noised
+from dpmerge_core.training.watching.inputs import Inputs
 from dpmerge_core.training.watching.patches import wrapped
 from dpmerge_core.training.watching.settings import Settings
 from dpmerge_core.training.watching.weights import Weights, state_signature
@@ -128,7 +129,9 @@ class WatchedRun:
 
     def _begin(self, stack: ExitStack) -> None:
         optimizer = self._optimizer
-        self._gradients = Gradients(optimizer, self._on_clip, self._on_noise, self._on_fault)
+        self._gradients = Gradients(
+            optimizer, self._on_clip, self._on_drop, self._on_noise, self._on_fault
+        )
         ranks.check(optimizer)
         self._batches = batches = Batches(self._loader)
         self._following = Following(self._plan, optimizer, self._loader) if self._plan else None
@@ -161,6 +164,11 @@ class WatchedRun:
         self._saved = {self._weights.signature(): start.checkpoint}
         stack.enter_context(batches.followed())
         stack.enter_context(self._gradients.measured())
+        self._inputs = Inputs(self._model)
+        if not batches.poisson:
+            stack.enter_context(self._inputs.followed())
+        if ranks.is_first():
+            batches.warn_of_empty_batches()
         if self._following:
             self._gradients.adaptive.planned = True
             self._following.steer()
@@ -212,6 +220,9 @@ class WatchedRun:
     def _on_clip(self, rows: list[int]) -> None:
         self._batches.clipped(rows)
 
+    def _on_drop(self, rows: list[int]) -> None:
+        self._batches.dropped(rows)
+
     def _on_fault(self, error: InputError) -> None:
         self._fault = self._fault or error
 
@@ -221,6 +232,8 @@ class WatchedRun:
         try:
             self._weights.check_step()
             report = self._fault or (noised, self._batches.step())
+            if not (self._fault or self._batches.poisson):
+                self._check_inputs()
         except InputError as error:
             report = error
         try:
@@ -231,6 +244,13 @@ class WatchedRun:
             raise _named(error) from None
         self._noised = used[0]
         self.steps += 1
+
+    def _check_inputs(self) -> None:
+        try:
+            self._inputs.step(self._batches.batches_at_hand())
+        except InputError:
+            self._batches.in_doubt = True  # So earlier steps may have been matched wrongly too.
+            raise
 
     def _price(self, noise: tuple[Noised, ...], used: tuple[Used, ...]) -> None:
         clip, std = max(one.clip for one in noise), math.hypot(*(one.std for one in noise))
