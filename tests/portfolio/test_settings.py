@@ -183,10 +183,20 @@ def test_a_null_sigma_asks_unless_a_target_sets_it(tmp_path):
     assert phases(load_portfolio(folder)) == (Phase(1.5, 0.02, 1000),)
 
 
-@pytest.mark.parametrize("file", ["train.yaml", "x.yml", "privacy.json", "configs/config.yaml"])
+@pytest.mark.parametrize(
+    "file", ["train.yaml", "x.yml", "privacy.json", "run_info.json", "configs/config.yaml"]
+)
 def test_a_settings_file_is_read_under_any_usual_name(tmp_path, file):
     with pytest.raises(InputError, match=r"sets train\.disable_dp"):
         load_portfolio(written(tmp_path, file, {"disable_dp": True}))
+
+
+@pytest.mark.parametrize("file", ["args.txt", "config.ini"])
+def test_settings_in_a_format_that_is_not_read_are_asked_about(tmp_path, file):
+    (tmp_path / file).write_text("Namespace(disable_dp=True)")
+    with pytest.raises(InputError, match=f"{file} cannot be read"):
+        portfolio(tmp_path, row("a"))
+    assert phases(portfolio(tmp_path, row("a", accounted_for=file))) == (Phase(1.5, 0.02, 1000),)
 
 
 def test_lightnings_settings_lie_above_its_checkpoints(tmp_path):

@@ -34,13 +34,25 @@ _WORDS = vocabulary(
     "config configuration cfg conf args arguments hparams hyperparameters hyperparams params "
     "parameters settings options opts flags overrides"
 )
-_SUBJECTS = vocabulary("train training trainer state dp privacy opt hyp experiment")
+_SUBJECTS = vocabulary(
+    "train training trainer state dp privacy opt hyp experiment run info metadata"
+)
+# Settings in these formats have no one syntax, so they are asked about and not read.
+_UNPARSED = (".txt", ".ini", ".cfg", ".gin", ".pkl")
 # Hugging Face's other files, and a project's tooling. An adapter's own is read with the adapter.
 _NOT_TRAINING = vocabulary(
     "tokenizer generation preprocessor processor adapter sweep pyproject environment conda docker "
     "compose mkdocs"
 )
-_PATTERNS = ("*", ".hydra/config.yaml", "conf/*", "config/*", "configs/*", "cfg/*")
+_PATTERNS = (
+    "*",
+    ".hydra/config.yaml",
+    "conf/*",
+    "config/*",
+    "configs/*",
+    "cfg/*",
+    "wandb/latest-run/files/config.yaml",
+)
 # Trainers keep their settings one level above a folder of such a name.
 _INSIDE_A_RUN = re.compile(r"checkpoints?([-_]\d+)?|ckpts?|weights", re.IGNORECASE)
 
@@ -52,6 +64,10 @@ def is_settings_file(path: Path, named_after_a_model: bool = False) -> bool:
         return suffix in _NO_SIDECARS
     if path.name.startswith(".") or words & _NOT_TRAINING:
         return False
+    if suffix in _UNPARSED:
+        # params.pkl is more often a model, and settings.txt may be the runs table.
+        named = bool(words) and words <= _WORDS - {"params", "parameters"}
+        return named and path.is_file() and not runs_table.is_runs_table(path)
     named = suffix == ".json" and bool(words & _WORDS or (words and words <= _SUBJECTS))
     return named or suffix in _NO_SIDECARS or path.name.lower() == "training_args.bin"
 
@@ -135,6 +151,8 @@ def _may_be_about_training(setting: Setting) -> bool:
 def _contents(path: Path) -> Any:
     limits.check_size(path, limits.METADATA_BYTES, "a settings file")
     suffix = path.suffix.lower()
+    if suffix in _UNPARSED:
+        raise ValueError(suffix)
     if suffix == ".bin":
         from dpmerge_core.reading.checkpoints.opening import open_checkpoint
 
