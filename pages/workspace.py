@@ -6,6 +6,7 @@ import streamlit as st
 
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.workspace import intake, packing
+from dpmerge_core.workspace.store import Workspace
 from dpmerge_ui.shell import downloads, state, words
 
 space = state.workspace()
@@ -25,8 +26,8 @@ with saving:
     )
 
     def pack(path: Path) -> None:
-        space.save()
-        packing.pack(space, path)
+        (latest := Workspace(space.folder.name)).save()
+        packing.pack(latest, path)
 
     downloads.button("Save the workspace", space.folder / f"workspace{packing.SUFFIX}", pack)
 

@@ -21,6 +21,7 @@ class RegisteredRisk:
     measures: Text = ""
     likelihood_after: Text = ""
     severity_after: Text = ""
+    id: Text = field(default="", compare=False)
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Action:
     action: Text = ""
     owner: Text = ""
     due: Text = ""
+    id: Text = field(default="", compare=False)
 
 
 @dataclass
@@ -35,6 +37,7 @@ class Baseline:
     name: Text
     score: Number | None = None
     groups: dict[str, Number] = field(default_factory=dict)
+    id: Text = field(default="", compare=False)
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from dpmerge_core.common.display import listing
 from dpmerge_core.common.errors import InputError
@@ -39,7 +39,7 @@ class Question:
         if vouching:
             names = [cells.get("accounted_for"), *self.settings]
             cells["accounted_for"] = "; ".join(filter(None, names))
-        return Row(row.origin, cells)
+        return replace(row, cells=cells)
 
 
 class Unanswered(InputError):

@@ -101,7 +101,7 @@ def compare(
         shown = "n/a" if one.score is None else metric.show(metric.sign * one.score)
         rows.append(
             [
-                f"{one.name} (as entered)",
+                f"{one.name or 'A baseline'} (as entered)",
                 "n/a",
                 shown,
                 *("n/a" if c is None else by_group.show(by_group.sign * c) for c in cells),

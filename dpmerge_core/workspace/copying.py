@@ -2,33 +2,41 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path, PurePath
 
 from dpmerge_core.common import storage
+from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.workspace import Scoring
 from dpmerge_core.reading import archive, certificates, directory, folders, model_files
 from dpmerge_core.reading.checkpoints import adapter_settings, companions, shards
+from dpmerge_core.reading.tables import runs_table
 from dpmerge_core.reading.validation.examples import load_validation
 from dpmerge_core.reading.validation.table import NoLabelColumn
 from dpmerge_core.workspace import belongings, packing
 from dpmerge_core.workspace.store import LOOSE, OWN, Workspace
 
 
-def set_validation(workspace: Workspace, path: Path) -> None:
-    """Keeps the earlier data unless the new file can be read."""
-    label = None
+def check_validation(path: Path) -> Sequence[str]:
+    """Returns the columns, where the page has to ask which of them is the label."""
     try:
         load_validation(path)
     except NoLabelColumn as error:
-        # The page asks which column it is.
-        label = (
-            workspace.state.validation_label
-            if workspace.state.validation_label in error.columns
-            else None
-        )
+        if not folders.is_validation(path) and runs_table.is_runs_table(path):
+            raise InputError(
+                f"{path.name} is a runs table, so upload it under Checkpoints. If it is validation "
+                "data, name its label column 'label'."
+            ) from None
+        return error.columns
+    return ()
+
+
+def set_validation(workspace: Workspace, path: Path) -> None:
+    """Keeps the earlier data unless the new file can be read."""
+    label = workspace.state.validation_label
+    label = label if label in check_validation(path) else None
     shutil.rmtree(workspace.validation_folder, ignore_errors=True)
     workspace.validation_folder.mkdir(parents=True)
     target = workspace.validation_folder / path.name.replace(":", "_").replace("\\", "_")

@@ -1,4 +1,4 @@
-"""Takes uploads into a workspace. Nothing that was there is lost to a bad upload."""
+"""Takes uploads into a workspace. An upload is added whole, or not at all."""
 
 import shutil
 import tempfile
@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
@@ -21,7 +22,7 @@ from dpmerge_core.reading.tables import runs_table
 from dpmerge_core.reading.validation.examples import TABLES, load_validation
 from dpmerge_core.workspace import belongings, copying, packing
 from dpmerge_core.workspace.copying import free_name, set_validation, store_checkpoint
-from dpmerge_core.workspace.rows import merged
+from dpmerge_core.workspace.rows import merged, replacements
 from dpmerge_core.workspace.store import OWN, Workspace
 
 Upload = tuple[str, BinaryIO]
@@ -84,8 +85,12 @@ def add_files(workspace: Workspace, uploads: Iterable[Upload]) -> Report:
                     path.unlink()
             return _Intake(workspace, stage, loose).run()
     except InputError as error:
-        # Checkpoints without the metadata that came with them could show too small an ε.
-        return Report(errors=[f"{error} Nothing from this upload was added."])
+        return _refused([str(error)])
+
+
+def _refused(errors: Sequence[str]) -> Report:
+    """Metadata without its checkpoint, or the other way round, could show too small an ε."""
+    return Report(errors=[*errors[:-1], f"{errors[-1]} Nothing from this upload was added."])
 
 
 class _Intake:
@@ -101,7 +106,7 @@ class _Intake:
     def run(self) -> Report:
         contents, state = self.contents, self.workspace.state
         table = folders.choose_table(contents.tables, "The upload")
-        incoming, notices = runs_table.read_runs_table(table) if table else ([], state.notices)
+        incoming, notices = runs_table.read_runs_table(table) if table else ([], [])
         sidecars = self._sort_others()
         if len(contents.checkpoints) > limits.MODELS:
             raise InputError(
@@ -111,9 +116,14 @@ class _Intake:
         self._refuse_namesakes(incoming, sidecars)
         with directory.one_scan():
             used = set(map(companions.sidecar_of, contents.checkpoints))
-            for path in progress.track(contents.checkpoints, "Checking the checkpoints…"):
+            late = self._places_of([path for path in sidecars if path not in used])
+            self._check(incoming)
+            if self.report.errors:
+                return _refused(self.report.errors)
+            for path in progress.track(contents.checkpoints, "Storing the checkpoints…"):
                 self._store_checkpoint(path)
-            self._store_late_sidecars([path for path in sidecars if path not in used])
+            for path, place in late.items():
+                self._store_sidecar(path, place)
         for path in self.certificates:
             wanted = self.workspace.files / path.relative_to(self.stage)
             target = copying.store_certificate(path, wanted)
@@ -134,13 +144,19 @@ class _Intake:
                 f"That would make {len(rows)} models, and {limits.MODELS} is the limit."
             )
         for path in contents.validation[:1]:
-            try:
-                set_validation(self.workspace, path)
-                self.report.added.append(path.name)
-            except InputError as error:
-                self.report.errors.append(str(error))
+            set_validation(self.workspace, path)
+            self.report.added.append(path.name)
+        if replaced := replacements(state.rows, rows):
+            self.report.notes.append(
+                f"This replaced {'; '.join(replaced[:8])}"
+                f"{f'; and {len(replaced) - 8} more' * (len(replaced) > 8)}. Undo brings it back."
+            )
         if self.report.added:
-            state.notices, state.source = notices, OWN
+            # An earlier table's warnings hold for as long as one of its rows is here.
+            fresh = {row.origin for row in incoming}
+            stay = any(len(row.cells) > 1 and row.origin not in fresh for row in rows)
+            kept = state.notices if stay or not table else []
+            state.notices, state.source = list(dict.fromkeys([*kept, *notices])), OWN
             self.workspace.set_rows(rows)
         return self.report
 
@@ -201,13 +217,7 @@ class _Intake:
                 return staged.get(folded(file))
             return self.stage / (PurePosixPath(file or name or "").name or "model")
 
-        if rows:
-            self.report.added += [path.name for path in self.settings]
-        elif self.settings:
-            self.report.errors.append(
-                f"{listing(path.name for path in self.settings)}: there is no model yet that these "
-                "settings could be for. Upload them together with their checkpoints."
-            )
+        self.report.added += [path.name for path in self.settings]
         return settings_files.with_nearby(rows, list(map(place, rows)), self.stage)
 
     def _take_as_validation(self, path: Path) -> None:
@@ -248,35 +258,52 @@ class _Intake:
         for file in stored.difference(used):
             file.unlink()
 
-    def _store_checkpoint(self, path: Path) -> None:
+    def _check(self, incoming: Sequence[Row]) -> None:
+        """Everything is read before anything is stored."""
         from dpmerge_core.reading.checkpoints.described import read_described
 
+        checkpoints, errors = self.contents.checkpoints, self.report.errors
+        checks = [partial(read_described, path) for path in checkpoints]
+        checks += [partial(copying.check_validation, path) for path in self.contents.validation[:1]]
+        for check in progress.track(checks, "Checking the files…"):
+            try:
+                check()
+            except InputError as error:
+                errors.append(str(error))
+        if self.settings and not (checkpoints or incoming or self.workspace.state.rows):
+            errors.append(
+                f"{listing(path.name for path in self.settings)}: there is no model yet that these "
+                "settings could be for. Upload them together with their checkpoints."
+            )
+
+    def _store_checkpoint(self, path: Path) -> None:
         inside = path.relative_to(self.stage)
-        try:
-            read_described(path)
-        except InputError as error:
-            self.report.errors.append(str(error))
-            return
         stored = store_checkpoint(self.workspace, path, inside, upload=True)
         self.stored[folded(inside.as_posix())] = stored
         self.report.added.append(path.name)
 
-    def _store_late_sidecars(self, sidecars: Sequence[Path]) -> None:
-        """Those that came without their checkpoints."""
-        owners = defaultdict(list)
+    def _places_of(self, sidecars: Sequence[Path]) -> dict[Path, Path]:
+        """For those that came without their checkpoints."""
+        owners, places = defaultdict(list), {}
         for file in (self.workspace.files / name for name in self.workspace.checkpoints()):
             for name in {shards.whole_name(file).stem, shards.whole_name(file).name}:
                 owners[folded(name)].append(file)
         for path in sidecars:
-            if len(found := owners[folded(path.stem)]) != 1:
+            if len(found := owners[folded(path.stem)]) == 1:
+                usual = shards.whole_name(found[0]).with_suffix(".json")
+                places[path] = companions.sidecar_of(found[0]) or usual
+            else:
                 self.report.errors.append(
                     f"{path.name}: a sidecar is named after one checkpoint, and there is no single "
-                    f"{path.stem}.pt. It was not used. Rename it, or upload the two together."
+                    f"{path.stem}.pt. Rename it, or upload the two together."
                 )
-                continue
-            usual = shards.whole_name(found[0]).with_suffix(".json")
-            copying.copy(path, companions.sidecar_of(found[0]) or usual)
-            self.report.added.append(path.name)
+        return places
+
+    def _store_sidecar(self, path: Path, place: Path) -> None:
+        if place.exists():
+            self.report.notes.append(f"It replaces the earlier {place.name}.")
+        copying.copy(path, place)
+        self.report.added.append(path.name)
 
     def _renamed(self, row: Row, folder: str) -> Row:
         cell = folded(f"{folder}/{row.cells['file']}") if "file" in row.cells else ""

@@ -45,5 +45,4 @@ def unpack(workspace: Workspace, path: Path) -> None:
             shutil.rmtree(workspace.folder / part, ignore_errors=True)
             if (stage / part).is_dir():
                 (stage / part).rename(workspace.folder / part)
-    workspace.state = replace(state, rows=[])
-    workspace.set_rows(state.rows)
+    workspace.replace_with(state)

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
+from dpmerge_core.common.display import listing
 from dpmerge_core.formats.rows import Row
-from dpmerge_core.reading import folders
+from dpmerge_core.reading import folders, model_files
 from dpmerge_core.reading.directory import folded
 from dpmerge_core.reading.settings import doubts
 
@@ -35,6 +36,28 @@ def _linked(rows: Sequence[Row], files: Sequence[str], stored: Sequence[str]) ->
     return folders.attach_by_name(linked, files)
 
 
+def _continued(row: Row, replaced: Sequence[Row]) -> Row:
+    """A row for the same weights keeps its checkpoint, and what was typed where it is silent."""
+    for old in replaced:
+        files = {folded(one.cells["file"]) for one in (row, old) if "file" in one.cells}
+        if len(files) < 2:
+            kept = {c: old.cells[c] for c in (*old.typed, "file") if c in old.cells}
+            typed = (*row.typed, *(column for column in old.typed if column not in row.cells))
+            row = replace(row, cells={**kept, **row.cells}, id=row.id or old.id, typed=typed)
+    return row
+
+
+def replacements(old: Sequence[Row], new: Sequence[Row]) -> list[str]:
+    """What an upload changed in the rows that were there, in words."""
+    now, found = {row.id: row.cells for row in new}, []
+    for row, name in zip(old, model_files.names_of(old), strict=True):
+        if row.id not in now:
+            found.append(f"all of {name}")
+        elif changed := [c for c, value in row.cells.items() if now[row.id].get(c) != value]:
+            found.append(f"{name}'s {listing(changed)}")
+    return found
+
+
 def merged(
     old: Sequence[Row], incoming: Sequence[Row], files: Sequence[str], fresh: Sequence[str]
 ) -> list[Row]:
@@ -53,6 +76,11 @@ def merged(
     asked = {key: doubts.from_files(row) for row in old for key in keys(row)}
     incoming = [
         doubts.added(row, (one for key in sorted(keys(row)) for one in asked.get(key, ())))
+        for row in incoming
+    ]
+    earlier = {key: row for row in old for key in keys(row)}
+    incoming = [
+        _continued(row, [earlier[key] for key in sorted(keys(row)) if key in earlier])
         for row in incoming
     ]
     replaced = {key for row in incoming for key in keys(row)}

@@ -5,12 +5,14 @@ import re
 import secrets
 import shutil
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pydantic
+from filelock import FileLock
 
 from dpmerge_core.audit.hidden_state import Audit
 from dpmerge_core.common import limits, storage
@@ -28,7 +30,7 @@ from dpmerge_core.reading.directory import folded
 from dpmerge_core.reading.tables import runs_table
 from dpmerge_core.reading.tables.columns import COLUMNS
 from dpmerge_core.reading.validation.examples import METRIC_KEYS
-from dpmerge_core.workspace import belongings
+from dpmerge_core.workspace import belongings, changes
 
 STATE_FILE = "workspace.json"
 OWN = "own"
@@ -56,6 +58,8 @@ def read_state(path: Path, label: str) -> State:
             raise ValueError("a newer dpmerge, or another program, wrote it")
         state = _STATE.validate_python(document)
         _check(state)
+        # By their places, so that they are the same at each reading until they are saved.
+        _give_ids(state, lambda at: f"row-{at}")
     except pydantic.ValidationError as error:
         fault = first_fault(error)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
@@ -65,6 +69,23 @@ def read_state(path: Path, label: str) -> State:
     raise InputError(
         f"{label}: this workspace cannot be read ({fault}). Upgrade dpmerge, or use another copy."
     )
+
+
+def _give_ids(state: State, new_id: Callable[[int], str]) -> None:
+    tables: list[list[Any]] = [state.rows]
+    for one in state.assessments.values():
+        tables += [one.risks, one.actions, one.baselines]
+    for rows in tables:
+        uses = Counter(row.id for row in rows)
+        if "" in uses or len(uses) < len(rows):
+            rows[:] = [
+                row if row.id and uses[row.id] == 1 else replace(row, id=new_id(at))
+                for at, row in enumerate(rows)
+            ]
+
+
+def _document(state: State) -> Any:
+    return json.loads(state_to_json(state))
 
 
 def _check(state: State) -> None:
@@ -88,8 +109,12 @@ class Workspace:
         self.validation_folder = self.folder / "validation"
         self.state_file = self.folder / STATE_FILE
         self.read_at = time.time()
+        self.state = self._latest()
+        self._as_read = _document(self.state)
+
+    def _latest(self) -> State:
         exists = self.state_file.exists()
-        self.state = read_state(self.state_file, str(self.state_file)) if exists else State()
+        return read_state(self.state_file, str(self.state_file)) if exists else State()
 
     @property
     def scoring(self) -> Scoring:
@@ -121,8 +146,29 @@ class Workspace:
         return self.state.dataset if self.state.source == OWN else None
 
     def save(self) -> None:
+        """Saves what was changed here since the last reading, and nothing else."""
         self.files.mkdir(parents=True, exist_ok=True)
-        storage.write_atomically(self.state_file, state_to_json(self.state))
+        _give_ids(self.state, lambda at: secrets.token_hex(8))
+        ours = _document(self.state)
+        with FileLock(self.folder / ".lock"):
+            latest = _document(self._latest())
+            document = changes.applied(self._as_read, ours, latest)
+            try:
+                state = _STATE.validate_python(document)
+                _check(state)
+            except pydantic.ValidationError as error:
+                raise InputError(f"That was not saved ({first_fault(error)}).") from None
+            storage.write_atomically(self.state_file, state_to_json(state))
+            if document["rows"] != latest["rows"]:
+                # The table that an export's recorded command reads.
+                cells = [row.cells for row in state.rows]
+                runs_table.write_runs_table(self.files / "runs.csv", cells)
+        self._as_read = ours
+
+    def replace_with(self, state: State) -> None:
+        self.state_file.unlink(missing_ok=True)
+        self.state, self._as_read = replace(state, previous_rows=None), _document(State())
+        self.save()
 
     def delete(self) -> None:
         """Removes all of this user's workspaces: `dpmerge app PORTFOLIO` makes further ones."""
@@ -131,13 +177,34 @@ class Workspace:
             if folder.name.partition("-")[0] == token:
                 shutil.rmtree(folder)
         self.state = State()
+        self._as_read = _document(self.state)
 
     def set_rows(self, rows: list[Row]) -> None:
         """Replaces the table. The one before stays, with its files, for `undo`."""
-        self.state.previous_rows, self.state.rows = self.state.rows, rows
+        self.state.previous_rows, self.state.rows = self.state.rows, list(rows)
+        self._follow_renames()
         self.save()
-        # The table that an export's recorded command reads.
-        runs_table.write_runs_table(self.files / "runs.csv", [row.cells for row in rows])
+
+    def type_in(self, rows: Iterable[Row]) -> None:
+        """`set_rows`, for cells that the user typed. A later upload will not erase those."""
+        old, marked = {row.id: row for row in self.state.rows}, []
+        for row in rows:
+            was = old.get(row.id, Row("", {}))
+            typed = (c for c, v in row.cells.items() if c in was.typed or was.cells.get(c) != v)
+            marked.append(replace(row, typed=tuple(typed)))
+        self.set_rows(marked)
+
+    def _follow_renames(self) -> None:
+        """Weights, locks and pins go by name."""
+        before, after = (
+            {row.id: name for row, name in zip(rows, model_files.names_of(rows), strict=True)}
+            for rows in (self.state.previous_rows or [], self.state.rows)
+        )
+        new = {before[key]: after[key] for key in before.keys() & after.keys() if key}
+        if settings := self.state.settings.get(OWN):
+            settings.locked = [new.get(name, name) for name in settings.locked]
+            for holder in (settings, *settings.pins):
+                holder.weights = {new.get(name, name): w for name, w in holder.weights.items()}
 
     def undo(self) -> None:
         if self.state.previous_rows is not None:

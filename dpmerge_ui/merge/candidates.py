@@ -26,9 +26,8 @@ def pinned(space: Workspace, loaded: Loaded, settings: Settings) -> dict[str, Ev
 
 
 def _edit(settings: Settings, change: Any, *arguments: object) -> None:
-    space = state.workspace()
-    change(controls.stored(space, settings), *arguments)
-    space.save()
+    with state.editing() as space:
+        change(controls.stored(space, settings), *arguments)
 
 
 def plot(

@@ -3,6 +3,7 @@
 import os
 import shlex
 from collections import defaultdict
+from dataclasses import replace
 
 import streamlit as st
 
@@ -13,7 +14,6 @@ from dpmerge_core.portfolio.metadata import parse_row
 from dpmerge_core.reading import model_files
 from dpmerge_core.reading.tables.columns import ACTIVATIONS
 from dpmerge_core.workspace.store import Workspace
-from dpmerge_ui.models import model_table
 from dpmerge_ui.shell import words
 from dpmerge_ui.shell.state import Loaded
 
@@ -78,9 +78,8 @@ def _form(space: Workspace, key: str, names: list[str], needs: tuple[str, ...]) 
         words.fail([str(error)])
         return
     rows = space.state.rows
-    space.set_rows([
-        Row(row.origin, {**row.cells, **cells}) if name in names else row
+    space.type_in([
+        replace(row, cells={**row.cells, **cells}) if name in names else row
         for row, name in zip(rows, model_files.names_of(rows), strict=True)
     ])  # fmt: skip
-    model_table.reset_editor()
     st.rerun()

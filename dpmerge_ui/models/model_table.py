@@ -1,9 +1,7 @@
 """The Models page's two tables: the metadata to edit, and what follows from it."""
 
 from collections import defaultdict
-from typing import Any
 
-import pandas as pd
 import streamlit as st
 
 from dpmerge_core.common.display import listing, show_epsilon
@@ -14,7 +12,7 @@ from dpmerge_core.portfolio.model import Model, Portfolio
 from dpmerge_core.reading.tables.columns import COLUMNS
 from dpmerge_core.scoring import checks
 from dpmerge_core.workspace.store import Workspace
-from dpmerge_ui.shell import words
+from dpmerge_ui.shell import editors, state, words
 from dpmerge_ui.shell.state import Loaded
 
 _USUAL = {
@@ -39,61 +37,42 @@ with dpmerge.watch("runs/a", engine=engine, module=model, optimizer=optimizer, d
     ...  # your loop, with noise and batches from the operating system"""
 
 
-def reset_editor() -> None:
-    st.session_state["editor_round"] = st.session_state.get("editor_round", 0) + 1
+def _cells(space: Workspace) -> editors.Rows:
+    return {row.id: dict(row.cells) for row in space.state.rows}
+
+
+def _store(space: Workspace, edited: editors.Rows) -> None:
+    old = {row.id: row for row in space.state.rows}
+    space.type_in(
+        old[key] if key in old and old[key].cells == cells else Row("The table", cells, key)
+        for key, cells in edited.items()
+    )
+
+
+def _undo() -> None:
+    with state.editing() as space:
+        space.undo()
 
 
 def editor(space: Workspace) -> None:
-    """Saves any edit to the workspace."""
-    key = f"editor:{st.session_state.get('editor_round', 0)}"
-    # The editor keeps its edits relative to the rows that it was first given.
-    if key not in st.session_state:
-        st.session_state["editor_rows"] = space.state.rows
-    start: list[Row] = st.session_state["editor_rows"]
     slot = st.container()
     with st.container(horizontal=True, vertical_alignment="center"):
         everything = st.toggle(
             "All columns", help="Adds batch_size, epochs, seed, a claimed ε, and more."
         )
-        if st.button(
-            "Undo", icon=":material/undo:", type="tertiary", disabled=not space.state.previous_rows
-        ):
-            space.undo()
-            reset_editor()
-            st.rerun()
+        st.button(
+            "Undo", icon=":material/undo:", type="tertiary", on_click=_undo,
+            disabled=space.state.previous_rows is None,
+        )  # fmt: skip
     # A seed is a secret, so the columns that can hold one show only on request.
     filled = {name for row in space.state.rows for name in row.cells} - {"seed", "other_settings"}
     shown = [
         *_USUAL,
         *(name for name in COLUMNS if name not in _USUAL and (everything or name in filled)),
     ]
-    config: dict[str, Any] = {
-        name: st.column_config.TextColumn(help=_USUAL.get(name)) for name in COLUMNS
-    }
-    frame = pd.DataFrame([row.cells for row in start], columns=list(COLUMNS), dtype="string")
-    edited = slot.data_editor(
-        frame,
-        key=key,
-        num_rows="dynamic",
-        hide_index=True,
-        column_order=shown,
-        column_config=config,
-        placeholder="",
-    )
-    rows = []
-    for record in edited.to_dict("records"):
-        cells = {
-            name: value.strip()
-            for name, value in record.items()
-            if isinstance(value, str) and value.strip()
-        }
-        if cells:
-            rows.append(next((row for row in start if row.cells == cells), Row("The table", cells)))
-    seen = st.session_state.get(f"{key}:seen", start)
-    st.session_state[f"{key}:seen"] = rows
-    # Only an edit made here is saved, so a stale tab cannot overwrite a newer table by itself.
-    if rows not in (seen, space.state.rows):
-        space.set_rows(rows)
+    config = {name: st.column_config.TextColumn(help=_USUAL.get(name)) for name in shown}
+    with slot:
+        editors.table(space, "models", config, _cells, _store)
 
 
 def summary(loaded: Loaded, delta: float) -> None:

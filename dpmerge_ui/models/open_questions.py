@@ -9,7 +9,6 @@ from dpmerge_core.common.errors import InputError
 from dpmerge_core.portfolio.questions import Question
 from dpmerge_core.reading import model_files
 from dpmerge_core.workspace.store import Workspace
-from dpmerge_ui.models import model_table
 from dpmerge_ui.shell import words
 from dpmerge_ui.shell.state import Loaded
 
@@ -84,6 +83,5 @@ def _ask(space: Workspace, question: Question, texts: dict[str, str]) -> None:
     except InputError as error:
         words.fail([str(error)])
         return
-    space.set_rows(answered)
-    model_table.reset_editor()
+    space.type_in(answered)
     st.rerun()

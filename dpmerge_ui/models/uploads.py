@@ -7,7 +7,6 @@ from dpmerge_core.common.errors import InputError
 from dpmerge_core.reading.validation.table import NoLabelColumn
 from dpmerge_core.workspace import copying, intake
 from dpmerge_core.workspace.store import OWN, Workspace
-from dpmerge_ui.models import model_table
 from dpmerge_ui.shell import state, words
 from dpmerge_ui.shell.state import Loaded
 
@@ -20,7 +19,6 @@ def _key(name: str) -> str:
 def _finish(report: intake.Report) -> None:
     st.session_state["report"] = report
     st.session_state["upload_round"] = st.session_state.get("upload_round", 0) + 1
-    model_table.reset_editor()
     st.rerun()
 
 

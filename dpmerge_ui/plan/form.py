@@ -65,9 +65,8 @@ def _typed() -> dict[str, str]:
 
 def remember(name: str, text: str) -> None:
     _typed()[name] = st.query_params[name] = text
-    space = state.workspace()
-    space.state.plan = dict(_typed())
-    space.save()
+    with state.editing() as space:
+        space.state.plan = dict(_typed())
 
 
 def remembered(name: str) -> str | None:

@@ -1,14 +1,13 @@
 """The Report page's questions and tables. Each answer is saved as it is given."""
 
 from contextlib import suppress
-from dataclasses import asdict
 from datetime import date
 from typing import Any
 
-import pandas as pd
 import streamlit as st
 
-from dpmerge_core.formats.assessment import LONGEST_ANSWER, MOST_ROWS, Action, RegisteredRisk
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.formats.assessment import LONGEST_ANSWER, Action, RegisteredRisk
 from dpmerge_core.report import assessment
 from dpmerge_core.report.assessment import Question
 from dpmerge_core.workspace.store import Workspace
@@ -24,7 +23,12 @@ def ask(space: Workspace, question: Question, known: dict[str, str], headline: s
         return
 
     def change(space: Workspace, answer: object) -> None:
-        space.state.assessment.answers[key] = str(answer or "")
+        if len(text := str(answer or "")) > LONGEST_ANSWER:
+            raise InputError(
+                f"Your answer to '{question.text}' is not saved yet: it has {len(text):,} "
+                f"characters, and {LONGEST_ANSWER:,} is the most. Shorten it."
+            )
+        space.state.assessment.answers[key] = text
         if key in _SIGNING:
             space.state.assessment.signed_for[key] = headline
 
@@ -48,18 +52,14 @@ def ask(space: Workspace, question: Question, known: dict[str, str], headline: s
 
 
 def _edit(space: Workspace, name: str, kind: type, config: dict[str, Any]) -> None:
-    frame = pd.DataFrame(
-        map(asdict, getattr(space.state.assessment, name)), columns=list(config), dtype="string"
-    )
-    if (
-        rows := editors.rows(f"{name}:{space.state.source}", frame.replace("", None), config)
-    ) is not None:
-        kept = [
-            kind(**{key: cell[:LONGEST_ANSWER] for key, cell in row.items()})
-            for row in rows[:MOST_ROWS]
-        ]
-        setattr(space.state.assessment, name, kept)
-        space.save()
+    def read(space: Workspace) -> editors.Rows:
+        rows = getattr(space.state.assessment, name)
+        return {row.id: editors.filled({key: getattr(row, key) for key in config}) for row in rows}
+
+    def write(space: Workspace, rows: editors.Rows) -> None:
+        setattr(space.state.assessment, name, [kind(**row, id=key) for key, row in rows.items()])
+
+    editors.table(space, f"{name}:{space.state.source}", config, read, write)
 
 
 def risks_and_actions(space: Workspace) -> None:

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 
-import pandas as pd
 import plotly.graph_objects as go
 import streamlit as st
 
 from dpmerge_core.accounting import risk
-from dpmerge_core.formats.assessment import MOST_ROWS, Baseline
+from dpmerge_core.formats.assessment import Baseline
 from dpmerge_core.report import charts, comparison, risks
 from dpmerge_core.report.risks import Risk
 from dpmerge_core.workspace.store import Workspace
@@ -86,11 +85,6 @@ def baseline_editor(now: Proposal, compared: comparison.Comparison) -> None:
         f"{metric.title}{' in percent' * metric.percent}, on the same validation data."
     )
     columns = {f"group {at}": group for at, group in enumerate(compared.groups)}
-    start = [
-        {"name": one.name, "score": one.score and one.score * scale}
-        | {key: one.groups[g] * group_scale for key, g in columns.items() if g in one.groups}
-        for one in now.space.state.assessment.baselines
-    ]
     config = {
         "name": st.column_config.TextColumn("Baseline", max_chars=200),
         "score": st.column_config.NumberColumn(
@@ -103,19 +97,37 @@ def baseline_editor(now: Proposal, compared: comparison.Comparison) -> None:
             for key, g in columns.items()
         },
     }
-    frame = pd.DataFrame(start, columns=list(config)).astype(
-        dict.fromkeys(config, float) | {"name": "string"}
-    )
-    if (
-        rows := editors.rows(f"baselines:{now.space.state.source}:{compared.groups}", frame, config)
-    ) is not None:
-        now.space.state.assessment.baselines = [
+
+    def read(space: Workspace) -> editors.Rows:
+        return {
+            one.id: editors.filled({
+                "name": one.name,
+                "score": one.score and round(one.score * scale, 10),
+                **{
+                    key: round(one.groups[group] * group_scale, 10)
+                    for key, group in columns.items()
+                    if group in one.groups
+                },
+            })
+            for one in space.state.assessment.baselines
+        }  # fmt: skip
+
+    def write(space: Workspace, rows: editors.Rows) -> None:
+        # Scores for the groups of another subgroup column are not on show, and stay.
+        hidden = {
+            one.id: {g: score for g, score in one.groups.items() if g not in compared.groups}
+            for one in space.state.assessment.baselines
+        }
+        space.state.assessment.baselines = [
             Baseline(
-                row.get("name", "A baseline"),
+                row.get("name", ""),
                 row["score"] / scale if "score" in row else None,
-                {g: row[key] / group_scale for key, g in columns.items() if key in row},
+                hidden.get(at, {})
+                | {g: row[key] / group_scale for key, g in columns.items() if key in row},
+                at,
             )
-            for row in rows[:MOST_ROWS]
+            for at, row in rows.items()
         ]
-        now.space.save()
-        st.rerun()
+
+    name = f"baselines:{now.space.state.source}"
+    editors.table(now.space, name, config, read, write, numbers=["score", *columns])

@@ -1,28 +1,71 @@
-"""A table that the user edits, and that the workspace keeps."""
+"""A table that the user edits. Each edit is applied to the latest saved rows, cell by cell."""
 
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
 import streamlit as st
 
+from dpmerge_core.workspace import changes
+from dpmerge_core.workspace.store import Workspace
+from dpmerge_ui.shell import state
 
-def rows(key: str, frame: pd.DataFrame, config: dict[str, Any]) -> list[dict[str, Any]] | None:
-    """The filled cells of each row, on the run after an edit. Else None."""
-    # The editor keeps its edits relative to the rows that it was first given.
-    if key not in st.session_state:
-        st.session_state[f"{key}:start"] = frame
+# By row id, the cells that are filled.
+Rows = dict[str, dict[str, Any]]
 
-    def changed() -> None:
-        st.session_state[f"{key}:edited"] = True
 
-    edited = st.data_editor(
-        st.session_state[f"{key}:start"], key=key, num_rows="dynamic", hide_index=True,
-        column_config=config, placeholder="", on_change=changed,
+@dataclass
+class _View:
+    """Streamlit's editor holds its edits relative to `start`, and drops them if that changes."""
+
+    start: Rows
+    shown: Rows
+    columns: Sequence[str]
+    key: str = field(default_factory=lambda: secrets.token_hex(8))
+
+
+def table(
+    space: Workspace,
+    name: str,
+    config: dict[str, Any],
+    read: Callable[[Workspace], Rows],
+    write: Callable[[Workspace, Rows], None],
+    *,
+    numbers: Sequence[str] = (),
+) -> None:
+    saved, columns = read(space), list(config)
+    view: _View | None = st.session_state.get(f"view:{name}")
+    if not (
+        view and view.key in st.session_state and (view.shown, view.columns) == (saved, columns)
+    ):
+        view = st.session_state[f"view:{name}"] = _View(saved, saved, columns)
+
+    def changed(view: _View) -> None:
+        before, view.shown = view.shown, _edited(view, st.session_state[view.key])
+        if before != view.shown:
+            with state.editing() as latest:
+                write(latest, changes.applied(before, view.shown, read(latest)))
+
+    kinds = {column: float if column in numbers else "string" for column in columns}
+    st.data_editor(
+        pd.DataFrame(list(view.start.values()), columns=columns).astype(kinds), key=view.key,
+        num_rows="dynamic", hide_index=True, column_config=config, placeholder="",
+        on_change=changed, args=(view,),
     )  # fmt: skip
-    if not st.session_state.pop(f"{key}:edited", False):
-        return None
-    found = (
-        {k: v for k, v in row.items() if not pd.isna(v) and v != ""}
-        for row in edited.to_dict("records")
-    )
-    return list(filter(None, found))
+
+
+def _edited(view: _View, edits: dict[str, Any]) -> Rows:
+    rows = {
+        key: cells | edits["edited_rows"].get(at, {})
+        for at, (key, cells) in enumerate(view.start.items())
+        if at not in edits["deleted_rows"]
+    }
+    rows |= {f"{view.key}-{at}": cells for at, cells in enumerate(edits["added_rows"])}
+    return {key: cells for key, row in rows.items() if (cells := filled(row))}
+
+
+def filled(row: dict[str, Any]) -> dict[str, Any]:
+    cells = {key: value.strip() if isinstance(value, str) else value for key, value in row.items()}
+    return {key: value for key, value in cells.items() if value not in (None, "")}

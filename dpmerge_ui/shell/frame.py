@@ -11,7 +11,7 @@ from dpmerge_core.common import progress
 from dpmerge_core.common.display import escape_markdown
 from dpmerge_core.common.errors import InputError, Refused
 from dpmerge_core.workspace.store import is_token, new_token
-from dpmerge_ui.shell import state
+from dpmerge_ui.shell import state, words
 from dpmerge_ui.shell.state import COOKIE
 
 _YEAR = 365 * 24 * 3600
@@ -40,6 +40,7 @@ def run(pages: Path) -> None:
         with progress.reported_to(lambda done, text: bar.progress(done, escape_markdown(text))):
             with frame.container(gap=None):
                 presenting = _presenting_switch()
+                words.fail(state.unsaved())
             listed = [
                 st.Page(
                     pages / f"{title.lower()}.py",

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -170,14 +171,38 @@ def forget() -> None:
         del st.session_state[key]
 
 
+@contextmanager
+def editing(key: str = "") -> Iterator[Workspace]:
+    """For a widget's callback: the latest workspace, which is then saved.
+
+    What cannot be saved stays in the widget `key`, and the page says why.
+    """
+    unsaved = st.session_state.setdefault("unsaved", {})
+    unsaved.pop(key, None)
+    try:
+        yield (space := workspace())
+        space.save()
+    except InputError as error:
+        unsaved[key] = str(error)
+
+
+def unsaved() -> list[str]:
+    """Why edits were not saved, for as long as their widgets hold them."""
+    found = st.session_state.get("unsaved", {})
+    st.session_state["unsaved"] = {
+        key: why for key, why in found.items() if key in st.session_state
+    }
+    return list(found.values())
+
+
 def bound(key: str, value: object, on_change: Callable[[Workspace, Any], object]) -> dict[str, Any]:
     """Arguments that tie a widget to the workspace, which outlives page switches and refreshes."""
-    if key not in st.session_state or st.session_state[key] != value:
+    held = key in st.session_state.get("unsaved", ())
+    if key not in st.session_state or (st.session_state[key] != value and not held):
         st.session_state[key] = value
 
     def changed() -> None:
-        space = workspace()
-        on_change(space, st.session_state[key])
-        space.save()
+        with editing(key) as space:
+            on_change(space, st.session_state[key])
 
     return {"key": key, "on_change": changed}

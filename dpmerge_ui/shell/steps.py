@@ -1,0 +1,89 @@
+"""The navigation: four steps of the work, each marked as done or next, and the rest under More."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import streamlit as st
+from streamlit.navigation.page import StreamlitPage
+
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.demos import recipes
+from dpmerge_core.release import draws
+from dpmerge_core.report.case import Case
+from dpmerge_core.workspace import weights
+from dpmerge_core.workspace.store import OWN, Workspace
+from dpmerge_ui.shell import state
+
+# title: the page's file, which is also its address
+_STEPS = {"Models": "models", "Merge": "merge", "Decide": "risk", "Release": "export"}
+_MORE = ("Plan", "Ledger", "Audit", "Learn", "Workspace")
+_DONE, _NEXT, _LATER = "check_circle", "arrow_circle_right", "radio_button_unchecked"
+_DECIDE = {"risk": "What it means", "report": "Assessment and sign-off"}
+# The report has an address of its own, but is part of the step Decide.
+_ON_DECIDE = """<style>[data-testid=stTopNavLink][href$="/risk"]
+{ background: rgb(151 166 195 / 20%); font-weight: 600; }</style>"""
+
+
+def navigation(folder: Path, space: Workspace) -> StreamlitPage:
+    done = _done(space)
+    upcoming = next((title for title in _STEPS if title not in done), None)
+    steps = [
+        st.Page(
+            folder / f"{file}.py",
+            title=title,
+            icon=f":material/{_DONE if title in done else _NEXT if title == upcoming else _LATER}:",
+            default=title == "Merge",
+        )
+        for title, file in _STEPS.items()
+    ]
+    steps.append(st.Page(folder / "report.py", title="Decide", visibility="hidden"))
+    more = [
+        st.Page(
+            folder / f"{title.lower()}.py",
+            title=title,
+            visibility="hidden" if space.state.presenting and title != "Learn" else "visible",
+        )
+        for title in _MORE
+    ]
+    return st.navigation({"": steps, "More": more}, position="top")
+
+
+def _done(space: Workspace) -> set[str]:
+    if space.state.source != OWN and not recipes.is_trained(space.state.source):
+        return {"Models"}
+    done = set()
+    with suppress(InputError):  # The page says why.
+        loaded = state.load(space)
+        if not loaded.portfolio.models:
+            return done
+        done |= set() if loaded.problems else {"Models"}
+        settings = weights.settings_for(space, loaded.scorer)
+        if (merge := weights.merge_from(settings, loaded.portfolio)) is None:
+            return done
+        decision = state.decision_on(space, state.Loaded(loaded.portfolio), settings, merge)
+        if decision.to_sign.within(settings.target):
+            done.add("Merge")
+        assessment = space.state.assessment
+        if assessment.answers.get("decision") and "decision" in Case(decision, assessment).answers:
+            done.add("Decide")
+        if not decision.without_files:
+            request = draws.request_id(loaded.portfolio, merge)
+            if any(request in dataset.exports for dataset in decision.ledger.datasets.values()):
+                done.add("Release")
+    return done
+
+
+def parts_of_decide(current: str) -> None:
+    st.html(_ON_DECIDE)
+    with st.container(horizontal=True, gap="xsmall"):
+        for number, (file, title) in enumerate(_DECIDE.items(), 1):
+            label = f"**{title}**" if file == current else title
+            st.page_link(f"pages/{file}.py", label=label, icon=f":material/counter_{number}:")
+
+
+def next_button(label: str, file: str, *, primary: bool = True) -> None:
+    kind = "primary" if primary else "secondary"
+    if st.button(
+        f"Next: {label}", type=kind, icon=":material/arrow_forward:", icon_position="right"
+    ):
+        st.switch_page(f"pages/{file}.py")
