@@ -194,7 +194,7 @@ def report(
         epsilon: The target.
         delta: The δ at which every ε is given.
         validation: From `load_validation`.
-        assessment: A file of answers, as the app's Report page saves it.
+        assessment: A file of answers, as the app saves it.
         dataset: Its name in the ledger, in place of the table's dataset.
         audit: From `audit`, to include as evidence.
 

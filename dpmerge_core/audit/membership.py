@@ -51,6 +51,12 @@ class Membership:
                 "false, or the "
                 "members and non-members are not samples of one population."
             )
+        if (self.hits > [risk.hit_rate(self.deltas, rate) for rate in self.false_alarms]).any():
+            return (
+                f"The attack on {self.tested} lies above the certified bound in places, but by no "
+                "more than chance explains with so few records: its 95% band still reaches the "
+                "bound. More records would settle it."
+            )
         return (
             f"The attack on {self.tested} stays under the certified bound. A weak attack proves "
             "nothing."
@@ -79,6 +85,11 @@ def attack(evaluation: Evaluation, members: Validation, outsiders: Validation) -
     inside, outside = (
         np.sort(-_losses(Scorer(portfolio, data), models, weights)) for data in (members, outsiders)
     )
+    if np.array_equal(inside, outside):
+        raise InputError(
+            f"{members.file.name} and {outsiders.file.name} hold the same records, so the test "
+            "could find nothing. Give records that were trained on, and others that were not."
+        )
     # Thresholds are the outsiders' own scores, so the members' counts are binomial given them.
     cuts = np.unique(outside[-np.geomspace(1, len(outside), _POINTS).astype(int)])[::-1]
     hits, alarms, doubt = (

@@ -106,7 +106,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--assessment",
         type=Path,
         metavar="FILE",
-        help="the answers, as the app's Report page saves them",
+        help="the answers, as the app saves them",
     )
     report.add_argument("--dataset", help="its name in the ledger; default: the table's dataset")
 

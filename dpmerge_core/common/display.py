@@ -5,6 +5,11 @@ import re
 from collections.abc import Iterable
 from decimal import ROUND_CEILING, Decimal
 
+# Only what can be markup where it stands, since a card or a label may be read as plain text.
+_MARKUP = re.compile(
+    r"[\\`*\[\]<>$~|@#{}]|(?<![^\W_])_|_(?![^\W_])|&(?=\w+;)|:(?! )|(?<=www)\.|^[-+=(]|!$", re.I
+)
+
 
 def round_up(value: float, digits: int) -> float:
     """The least number with `digits` significant digits that is not below `value`."""
@@ -57,7 +62,8 @@ def quoted(text: object) -> str:
 
 def escape_markdown(text: str) -> str:
     """Makes users' text literal: no links, images, HTML, maths or emoji codes."""
-    return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(text.split()))
+    escaped = _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
+    return re.sub(r"^(\d+)([.)])(?= |$)", r"\1\\\2", escaped)
 
 
 def first_problems(messages: Iterable[str], most: int = 10) -> list[str]:
@@ -66,3 +72,9 @@ def first_problems(messages: Iterable[str], most: int = 10) -> list[str]:
     if (more := len(found) - most) > 1:
         return [*found[:most], f"There are {more:,} more problems."]
     return found
+
+
+def shortened(name: str, most: int = 24) -> str:
+    """Cut in the middle, since the names of a sweep differ at their ends."""
+    head = most // 3
+    return name if len(name) <= most else f"{name[:head]}…{name[head + 1 - most :]}"

@@ -95,12 +95,20 @@ DEMOS = {
 }
 
 
+def _folder(name: str) -> Path:
+    return storage.home() / "demo" / f"{name}-{_RECIPE}"
+
+
+def is_trained(name: str) -> bool:
+    return (_folder(name) / "runs.csv").exists()
+
+
 def cached_demo(name: str) -> Path:
     """The demo's folder, trained on first use."""
-    folder = storage.home() / "demo" / f"{name}-{_RECIPE}"
+    folder = _folder(name)
     folder.parent.mkdir(exist_ok=True)
     with FileLock(folder.parent / "lock"):
-        if not (folder / "runs.csv").exists():
+        if not is_trained(name):
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
                 train_demo(DEMOS[name], Path(scratch, "demo"))
                 shutil.rmtree(folder, ignore_errors=True)

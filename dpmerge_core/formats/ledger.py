@@ -102,6 +102,7 @@ class ExportEntry(_Body):
     salt: str | None = None  # from which the certificate's keys are derived
     receipts: tuple[Receipt, ...] = ()
     released_outcome: int = 0  # of the charge
+    models: str = ""  # what was released, in words
 
 
 Body = BudgetEntry | PartsEntry | CorrectionEntry | TrainingEntry | OutsideEntry | ExportEntry

@@ -64,10 +64,26 @@ class StoredAudit:
 
 
 @dataclass
+class ValidationChoice:
+    file: str | None
+    label: str | None
+    public: bool
+
+
+@dataclass
+class Replaced:
+    """What the last change replaced besides the table. A sidecar that was not there is None."""
+
+    sidecars: dict[str, str | None] = field(default_factory=dict)
+    validation: ValidationChoice | None = None
+
+
+@dataclass
 class State:
     source: str = "planned"  # a demo's name, or OWN
     rows: list[Row] = field(default_factory=list)
     previous_rows: list[Row] | None = None
+    replaced: Replaced = field(default_factory=Replaced)
     notices: list[Notice] = field(default_factory=list)
     validation_file: str | None = None
     validation_label: str | None = None

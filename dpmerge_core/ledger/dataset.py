@@ -116,6 +116,13 @@ class Dataset:
             self.shares[number] = max(account.share() for account in self.accounts.values())
 
     @property
+    def changed_late(self) -> int | None:
+        """The entry that last changed the budget, if spending had begun by then."""
+        changes = [entry.number for entry in self.entries if entry.body.kind == "budget"][1:]
+        late = changes and min(self.charges, default=changes[-1]) < changes[-1]
+        return changes[-1] if late else None
+
+    @property
     def records_per_person(self) -> set[int]:
         return set(self.groups.values())
 

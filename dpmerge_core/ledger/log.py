@@ -74,10 +74,9 @@ def standing(dataset: Dataset) -> list[str]:
             lines.append(
                 f"{about}The budget holds, with {show_spent(account.share())} of its cap used."
             )
-    changes = [entry.number for entry in dataset.entries if entry.body.kind == "budget"][1:]
-    if changes and min(dataset.charges, default=changes[-1]) < changes[-1]:
+    if change := dataset.changed_late:
         lines.append(
-            f"The budget was changed in entry {changes[-1]}, after spending began. If that was a "
+            f"The budget was changed in entry {change}, after spending began. If that was a "
             "response to the results, it is no strict guarantee."
         )
     if count:
@@ -119,7 +118,7 @@ def _what(body: Body) -> str:
             figure = f"certified ε {show_epsilon(body.certified)} at δ = {body.delta:g}"
             free = "" if any(body.charge.outcomes) else ", with no new steps"
             override = f". Over budget: {body.override}" if body.override else ""
-            return f"{_METHODS[body.method]}, {figure}{free}{override}"
+            return f"{body.models or _METHODS[body.method]}, {figure}{free}{override}"
         case OutsideEntry():
             return f"{body.note} ({describe_run(body.revealed[0].run())})"
         case TrainingEntry():

@@ -1,7 +1,7 @@
 """The one place where a merge meets the ledger. Pages, commands and reports show its Decision."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -30,6 +30,7 @@ class Request:
     dataset: str | None = None  # in place of the table's
     acknowledged: Collection[str] = ()
     override: str | None = None  # the reason for going over the budget
+    all_in: bool = False  # the policy counts the choice among the models
 
     def __post_init__(self) -> None:
         if self.target is not None and not 0 <= self.target < math.inf:
@@ -45,6 +46,13 @@ class Obstacles:
     required: tuple[Notice, ...] = ()  # acknowledgements
     # An assumption that the app asks the user to confirm. Elsewhere it is recorded as assumed.
     optional: tuple[Notice, ...] = ()
+
+
+def only_one_of(names: Sequence[str]) -> str:
+    """Models whose average has no ε may have none when both are released, either."""
+    if len(names) == 1:
+        return f"You can still ship {names[0]} unmerged."
+    return f"You can still ship one model unmerged, but only one of {listing(names)}."
 
 
 def decide(
@@ -92,6 +100,11 @@ class Decision:
     def figure(self) -> EpsilonBounds:
         """The certified ε."""
         return certified_figure(self.proposed.portfolio, self.covered[0], self.proposed.delta)
+
+    @property
+    def to_sign(self) -> EpsilonBounds:
+        """What the target applies to. A certificate always states `figure`."""
+        return self.proposed.all_in if self.request.all_in else self.figure
 
     def guarantee(self, shipped: Outcome | None = None) -> Guarantee:
         """What a certificate states, if this outcome ships."""
@@ -178,8 +191,8 @@ class Decision:
     def _unbounded(self) -> str | None:
         if not self.figure.finite:
             limit = self.request.target or 1e300
-            usable = listing(name for name, own in self._own.items() if own.within(limit))
-            instead = f" You can still ship one model unmerged: {usable}." * bool(usable)
+            usable = [name for name, own in self._own.items() if own.within(limit)]
+            instead = f" {only_one_of(usable)}" * bool(usable)
             return f"This merge has no finite certified ε. {self.figure.note}{instead}"
         unbounded = listing(name for name, own in self._own.items() if not own.finite)
         if self.proposed.is_lottery and unbounded:
@@ -187,18 +200,28 @@ class Decision:
         return None
 
     def _miss(self) -> str | None:
-        if (target := self.request.target) is None or self.figure.within(target):
+        if (target := self.request.target) is None or self.to_sign.within(target):
             return None
-        shown = show_epsilon(self.figure.epsilon)
+        shown = show_epsilon(self.to_sign.epsilon)
+        if self.request.all_in:
+            return (
+                f"Your policy counts the choice among the models, which makes ε {shown}, over the "
+                f"target of {target:g}. {self.to_sign.note}"
+            ).strip()
         return f"The certified ε is {shown}, over the target of {target:g}."
 
     def _over_target(self) -> str | None:
         missed = self._miss() and not self._stepwise_only()
-        return f"{self._miss()} Change the weights or the target." if missed else None
+        remedy = (
+            "the target, or that answer" if self.request.all_in else "the weights or the target"
+        )
+        return f"{self._miss()} Change {remedy}." if missed else None
 
     def _stepwise_only(self) -> Notice | None:
         stepwise = self.proposed.stepwise
-        if not (self._miss() and stepwise.within(self.request.target or 0.0)):
+        if self.request.all_in or not (
+            self._miss() and stepwise.within(self.request.target or 0.0)
+        ):
             return None
         message = (
             f"{self._miss()} Only the step-wise ε, {show_epsilon(stepwise.epsilon)}, meets it. "
@@ -220,6 +243,14 @@ class Decision:
             f"The draw can land on a model over the target of {target:g}: {listing(risky)}. The ε "
             "of a random pick holds only if you ship whatever is drawn, and never draw again."
         )
+        if drawn := self.draw.drawn:
+            name = drawn.models[0].name
+            own = self._own[name]
+            message = (
+                f"The draw was made, and picked {name}. Its own ε is {show_epsilon(own.epsilon)}, "
+                f"{'within' if own.within(target) else 'over'} the target of {target:g}. The ε of "
+                "the pick holds only if you ship that model, and never draw again."
+            )
         return Notice("over-target-draw", message) if risky else None
 
     def _too_little_noise(self) -> list[Notice]:

@@ -95,6 +95,7 @@ def _appended(writer: Writer, decision: Decision, shipped: Outcome) -> tuple[Ent
         salt=salt,
         receipts=receipts.receipts_for(spent.unpaid[shipped], released, spent.parts, keys),
         released_outcome=list(spent.unpaid).index(shipped),
+        models=evaluation.merge.describe(portfolio),
     )
     return writer.append(body), keys
 

@@ -122,6 +122,10 @@ SECTIONS = {
 QUESTIONS = {question.key: question for section in SECTIONS.values() for question in section}
 
 
+def counts_tuning(assessment: Assessment) -> bool:
+    return assessment.answers.get("counts_tuning") == YES
+
+
 def level(likelihood: str, severity: str) -> str | None:
     """Likelihood × severity, each from 1 to 3."""
     if likelihood not in LIKELIHOODS or severity not in SEVERITIES:
@@ -142,8 +146,8 @@ def read(path: Path) -> Assessment:
         raise InputError(f"{path.name}: {first_fault(error)}. Correct it.") from None
     except (KeyError, TypeError):
         raise InputError(
-            f"{path.name}: this is not an assessment that this dpmerge reads. Save one on the "
-            "Report page."
+            f"{path.name}: this is not an assessment that this dpmerge reads. Save one in the "
+            "app, under Decide."
         ) from None
     for key, answer in found.answers.items():
         if key not in QUESTIONS:

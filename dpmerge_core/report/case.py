@@ -11,11 +11,14 @@ from dpmerge_core.accounting.guarantee import Guarantee
 from dpmerge_core.audit import hidden_state
 from dpmerge_core.audit.hidden_state import Audit
 from dpmerge_core.common.display import show_epsilon
+from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.assessment import Assessment
+from dpmerge_core.formats.ledger import ExportEntry
+from dpmerge_core.ledger.dataset import UNNAMED
 from dpmerge_core.merging.evaluation import Evaluation
 from dpmerge_core.release.decision import Decision
 from dpmerge_core.report import caveats, risks
-from dpmerge_core.report.assessment import YES
+from dpmerge_core.report.assessment import counts_tuning, level
 
 PROPOSED = "The proposed merge"
 
@@ -63,13 +66,42 @@ class Case:
         return bool(audit and audit.noise_scale == 1 and audit.exceeds(self.evaluation))
 
     @property
+    def over_budget(self) -> str | None:
+        """Why the ledger would refuse this merge, if it would."""
+        try:
+            return None if self.decision.without_files else self.decision.spending.over_budget
+        except InputError as error:
+            return str(error)
+
+    @property
+    def against_release(self) -> list[str]:
+        """What nobody should sign without having seen it."""
+        name = self.decision.request.dataset or self.evaluation.portfolio.dataset or UNNAMED
+        dataset = self.decision.ledger.find(name)
+        found = [f"The ledger refuses this merge. {why}" for why in [self.over_budget] if why]
+        for number, body in dataset.releases if dataset else ():
+            if isinstance(body, ExportEntry) and body.override:
+                found.append(
+                    f"The dataset's budget was overridden in entry {number} of the ledger, for "
+                    f"this reason: {body.override}"
+                )
+        for one in self.assessment.risks:
+            after = level(one.likelihood_after, one.severity_after)
+            if (after or level(one.likelihood, one.severity) or "").startswith("High"):
+                state = (
+                    "stays high after its measures" if after else "is high, with no rating after"
+                )
+                found.append(f"A risk {state}: {one.risk or 'it has no name yet'}")
+        return found
+
+    @property
     def options(self) -> dict[str, Evaluation]:
         others = {n: one for n, one in self.pinned.items() if one.merge != self.evaluation.merge}
         return {PROPOSED: self.evaluation, **others}
 
     @property
     def basis(self) -> str:
-        if self._given.get("counts_tuning") == YES:
+        if counts_tuning(self.assessment):
             return "all-in"
         return "repeated draw" if self.decision.draw.repeated else "certified"
 

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
 from dpmerge_core.accounting import risk
+from dpmerge_core.common.display import shortened
 from dpmerge_core.frontier import curves as frontiers
 from dpmerge_core.frontier import retraining, selection
 from dpmerge_core.frontier.measures import Epsilon
@@ -60,7 +61,7 @@ def _png(size: tuple[float, float], columns: int, draw: Callable[..., None]) -> 
 
 def _short(name: str) -> str:
     # A legend leaves out labels that begin with an underscore.
-    return " " * name.startswith("_") + (name if len(name) <= 28 else f"{name[:27]}…")
+    return " " * name.startswith("_") + shortened(name, 28)
 
 
 def icon_arrays(found: Risk) -> bytes:

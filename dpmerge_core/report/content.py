@@ -31,6 +31,7 @@ _BASES = {
     "repeated draw": "There is another draw among these models, so it is the bound for the least "
     "private outcome, or once it is drawn for that model.",
 }
+_TITLE = "Privacy of a machine-learning model"
 _GROUPS_A_TABLE = 5
 
 
@@ -48,10 +49,13 @@ def blocks(case: Case) -> list[Block]:
     ]
 
 
-def _brief(text: str, most: int) -> str:
-    """The summary has one page. The whole answer follows it."""
+def _brief(text: str, most: int, instead: str = "See the assessment.") -> str:
+    """The summary has one page, so it gives the sentences that fit. The whole answer follows it."""
     text = " ".join(text.split())
-    return text if len(text) <= most else f"{text[:most].rpartition(' ')[0] or text[:most]} …"
+    if len(text) <= most:
+        return text
+    whole = text[:most].rpartition(". ")[0]
+    return f"{whole}. The assessment has the rest." if whole else instead
 
 
 def _summary(case: Case, compared: comparison.Comparison) -> list[Block]:
@@ -77,7 +81,12 @@ def _summary(case: Case, compared: comparison.Comparison) -> list[Block]:
             if compared.no_model is None
             else f", against {metric.show(compared.no_model)} with no model"
         )
-    doubts = [_brief(warning.message, 190) for warning in evaluation.warnings[:2]]
+    grave = case.against_release
+    doubts = [
+        _brief(one, 260, f"{one.partition(':')[0]}. See the assessment.") for one in grave[:4]
+    ]
+    doubts += [f"There are {len(grave) - 4} more of these."] * (len(grave) > 4)
+    doubts += [_brief(w.message, 190, "") for w in evaluation.warnings[: max(2 - len(grave), 0)]]
     if evaluation.is_lottery and not evaluation.fallback_outcomes:
         worst = max(
             own_figure(m, evaluation.delta).epsilon or 0.0
@@ -102,6 +111,7 @@ def _summary(case: Case, compared: comparison.Comparison) -> list[Block]:
             else "."
         )
     )
+    released = evaluation.merge.describe(evaluation.portfolio)
     signed = ", ".join(filter(None, (given.get(key) for key in ("signatory", "signed_on"))))
     if case.outdated:
         doubts.insert(
@@ -115,17 +125,17 @@ def _summary(case: Case, compared: comparison.Comparison) -> list[Block]:
             "contradicts this figure."
         )
     return [
-        Block("title", _brief(given.get("title", "Privacy of a machine-learning model"), 80)),
+        Block("title", _brief(given.get("title", _TITLE), 120, _TITLE)),
         Block("note", f"{date.today().isoformat()}. {NO_CLAIM}"),
         Block("subheading", "The figure to sign"),
-        Block("figure", _brief(case.headline, 70)),
+        Block("figure", _brief(case.headline, 90, case.headline.partition(", for one")[0])),
         Block("text", meaning if figure.finite else figure.note),
         Block("text", sentence(evaluation.evidence)),
         Block("subheading", "What it means"),
         Block("text", f"{case.risk.sentence} {risks.WORST_CASE}"),
         image(charts.icon_arrays(case.risk), case.risk.sentence),
         fields([
-            ("What is released", _brief(evaluation.merge.describe(evaluation.portfolio), 130)),
+            ("What is released", _brief(released, 200, "See the options considered.")),
             ("What for", _brief(given.get("purpose", OPEN), 200)),
             ("How useful it is", use),
             ("Decision", given.get("decision", OPEN)),
@@ -133,7 +143,7 @@ def _summary(case: Case, compared: comparison.Comparison) -> list[Block]:
             ("To be reviewed on", _brief(given.get("review_on", OPEN), 40)),
         ]),
         Block("subheading", "Bear in mind"),
-        bullets(doubts),
+        bullets([doubt for doubt in doubts if doubt]),
     ]  # fmt: skip
 
 
@@ -287,6 +297,12 @@ def _dataset(case: Case) -> list[Block]:
     name = case.decision.request.dataset or case.evaluation.portfolio.dataset or UNNAMED
     known = case.decision.ledger.find(name)
     lines = log.standing(known) if known else ["The ledger has no budget and no release for it."]
+    if why := case.over_budget:
+        lines = [line for line in lines if "The budget holds" not in line]
+        lines.insert(0, f"The ledger refuses the proposed merge. {why}")
+    elif known and known.budget and not case.decision.without_files:
+        lines.append(f"The proposed merge: {case.decision.spending.sentence}")
+    lines += [one for one in case.against_release if "was overridden" in one[:40]]
     return [
         Block("heading", "The dataset's total"),
         Block(

@@ -32,6 +32,15 @@ WAYS_OUT = (
 )
 
 
+def deployments_in_epsilon() -> list[tuple[str, str, str]]:
+    """Those that state an ε, without the rest of their guarantee."""
+    return [
+        (name, f"ε{said.partition('ε')[2]}", unit)
+        for name, said, _, unit in DEPLOYMENTS
+        if "ε" in said
+    ]
+
+
 def tier(epsilon: float | None) -> str:
     if epsilon is None or epsilon > 10:
         return "needs other evidence"

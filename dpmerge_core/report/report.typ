@@ -37,7 +37,7 @@
     block(width: 100%, inset: 11pt, stroke: 1pt, align(center, text(19pt, weight: "bold", plain(one.text))))
   }
   else if one.kind == "bullets" { list(..one.rows.map(row => plain(row.first()))) }
-  else if one.kind == "table" { block(breakable: one.rows.len() > 9 or one.rows.flatten().join().len() > 1500, grid-of(one, true)) }
+  else if one.kind == "table" { block(breakable: one.rows.len() > 9 or one.rows.flatten().join().len() > 700, grid-of(one, true)) }
   else if one.kind == "fields" { grid-of(one, false) }
   else if one.kind == "image" { image(str(at) + ".png", width: one.widths.first() * 100%, alt: one.text) }
   else if one.kind == "code" { raw(one.text, block: true) }

@@ -6,18 +6,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from dpmerge_core.accounting import risk
+from dpmerge_core.accounting.guarantee import Guarantee
 from dpmerge_core.accounting.profiles import Floats
 from dpmerge_core.common.display import show_risk, show_share
 from dpmerge_core.merging.certified import attack_profile
 from dpmerge_core.merging.merge import Merge, merge_of
 from dpmerge_core.portfolio.model import Model, Portfolio
 from dpmerge_core.portfolio.units import unit_key
+from dpmerge_core.release.decision import Decision
+from dpmerge_core.steps import union
 
 CROWD = 1000
 FALSE_ALARMS = 0.01
 WORST_CASE = (
-    "These are worst-case bounds, for an attacker who knows all the other data and is allowed to "
-    "wrongly accuse 10 of every 1,000 outsiders. Real attacks usually achieve less."
+    "To recognise someone is to tell, from the model, that they were in its training data. These "
+    "are worst-case bounds, for an attacker who knows all the other data and is allowed to wrongly "
+    "accuse 10 of every 1,000 outsiders. Real attacks usually achieve less."
 )
 # key: (name, what it means, the chance without the model that the page starts from)
 HARMS = {
@@ -59,13 +63,24 @@ class Risk:
     def sentence(self) -> str:
         return (
             f"Of {CROWD:,} {plural(self.unit)} in the data, the best attack recognises at most "
-            f"{self.recognised:,}; guessing gets {of_crowd(FALSE_ALARMS)}."
+            f"{self.recognised:,} as being in it; guessing gets {of_crowd(FALSE_ALARMS)}."
         )
 
 
 def of_merge(portfolio: Portfolio, *merges: Merge) -> Risk:
     """Given several, a bound for each: the one with the largest ε need not be the riskiest."""
     return Risk(np.max([attack_profile(portfolio, m) for m in merges], axis=0), portfolio.protected)
+
+
+def to_sign(decision: Decision) -> Risk:
+    """That of the figure which the target applies to."""
+    portfolio = decision.proposed.portfolio
+    if not decision.request.all_in:
+        return of_merge(portfolio, *decision.covered)
+    everything = union(model.steps for model in portfolio.models)
+    return Risk(
+        Guarantee((everything,), (1.0,), decision.proposed.delta).profile(), portfolio.protected
+    )
 
 
 def of_model(portfolio: Portfolio, model: Model) -> Risk:

@@ -3,8 +3,8 @@
 from typing import Any
 
 _ABSENT = object()
-# Weights sum to 1, so they change as a whole. So does the table that Undo brings back.
-_WHOLE = ("weights", "previous_rows")
+# Weights sum to 1, so they change as a whole. So does what Undo brings back.
+_WHOLE = ("weights", "previous_rows", "replaced")
 
 
 def applied(before: Any, after: Any, latest: Any) -> Any:
@@ -15,6 +15,7 @@ def applied(before: Any, after: Any, latest: Any) -> Any:
     """
     if before == after:
         return latest
+    before = [] if before is _ABSENT and isinstance(after, list) else before
     if all(map(_has_ids, (before, after, latest))):
         keyed = ({item["id"]: item for item in items} for items in (before, after, latest))
         found = applied(*keyed)

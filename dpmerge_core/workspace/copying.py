@@ -9,13 +9,13 @@ from pathlib import Path, PurePath
 
 from dpmerge_core.common import storage
 from dpmerge_core.common.errors import InputError
-from dpmerge_core.formats.workspace import Scoring
+from dpmerge_core.formats.workspace import Replaced, Scoring, ValidationChoice
 from dpmerge_core.reading import archive, certificates, directory, folders, model_files
 from dpmerge_core.reading.checkpoints import adapter_settings, companions, shards
 from dpmerge_core.reading.tables import runs_table
 from dpmerge_core.reading.validation.examples import load_validation
 from dpmerge_core.reading.validation.table import NoLabelColumn
-from dpmerge_core.workspace import belongings, packing
+from dpmerge_core.workspace import belongings, packing, undoing
 from dpmerge_core.workspace.store import LOOSE, OWN, Workspace
 
 
@@ -33,11 +33,14 @@ def check_validation(path: Path) -> Sequence[str]:
     return ()
 
 
-def set_validation(workspace: Workspace, path: Path) -> None:
-    """Keeps the earlier data unless the new file can be read."""
+def store_validation(workspace: Workspace, path: Path) -> ValidationChoice:
+    """Returns the earlier choice, whose file stays for Undo. The caller saves."""
     label = workspace.state.validation_label
     label = label if label in check_validation(path) else None
-    shutil.rmtree(workspace.validation_folder, ignore_errors=True)
+    earlier, before = undoing.validation_of(workspace.state), workspace.folder / undoing.BEFORE
+    shutil.rmtree(before, ignore_errors=True)
+    if workspace.validation_folder.exists():
+        workspace.validation_folder.rename(before)
     workspace.validation_folder.mkdir(parents=True)
     target = workspace.validation_folder / path.name.replace(":", "_").replace("\\", "_")
     if path.is_dir():
@@ -52,7 +55,12 @@ def set_validation(workspace: Workspace, path: Path) -> None:
     )
     state.scorings[OWN] = Scoring()
     state.source = OWN
-    workspace.save()
+    return earlier
+
+
+def set_validation(workspace: Workspace, path: Path) -> None:
+    earlier = store_validation(workspace, path)
+    workspace.set_rows(workspace.state.rows, Replaced(validation=earlier))
 
 
 @directory.one_scan()

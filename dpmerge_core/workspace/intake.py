@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,6 +14,7 @@ from dpmerge_core.common import limits, progress, storage
 from dpmerge_core.common.display import listing, quoted
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.rows import Row
+from dpmerge_core.formats.workspace import Replaced
 from dpmerge_core.reading import archive, certificates, directory, folders
 from dpmerge_core.reading.checkpoints import adapter_settings, companions, ranks, shards
 from dpmerge_core.reading.directory import folded
@@ -21,8 +22,8 @@ from dpmerge_core.reading.settings import files as settings_files
 from dpmerge_core.reading.tables import runs_table
 from dpmerge_core.reading.validation.examples import TABLES, load_validation
 from dpmerge_core.workspace import belongings, copying, packing
-from dpmerge_core.workspace.copying import free_name, set_validation, store_checkpoint
-from dpmerge_core.workspace.rows import merged, replacements
+from dpmerge_core.workspace.copying import free_name, store_checkpoint
+from dpmerge_core.workspace.rows import merged, replacements, still_true
 from dpmerge_core.workspace.store import OWN, Workspace
 
 Upload = tuple[str, BinaryIO]
@@ -113,6 +114,7 @@ class _Intake:
                 f"The upload has over {limits.MODELS} checkpoints, which is the limit."
             )
         self._prune()
+        before, replaced = self.workspace.sidecars(), Replaced()
         self._refuse_namesakes(incoming, sidecars)
         with directory.one_scan():
             used = set(map(companions.sidecar_of, contents.checkpoints))
@@ -123,7 +125,8 @@ class _Intake:
             for path in progress.track(contents.checkpoints, "Storing the checkpoints…"):
                 self._store_checkpoint(path)
             for path, place in late.items():
-                self._store_sidecar(path, place)
+                copying.copy(path, place)
+                self.report.added.append(path.name)
         for path in self.certificates:
             wanted = self.workspace.files / path.relative_to(self.stage)
             target = copying.store_certificate(path, wanted)
@@ -144,20 +147,21 @@ class _Intake:
                 f"That would make {len(rows)} models, and {limits.MODELS} is the limit."
             )
         for path in contents.validation[:1]:
-            set_validation(self.workspace, path)
+            replaced.validation = copying.store_validation(self.workspace, path)
             self.report.added.append(path.name)
-        if replaced := replacements(state.rows, rows):
+        after = self.workspace.sidecars()
+        replaced.sidecars = {n: before.get(n) for n in after if after[n] != before.get(n)}
+        earlier = [name for name, text in replaced.sidecars.items() if text is not None]
+        earlier += filter(None, [replaced.validation.file if replaced.validation else None])
+        if lost := [*replacements(state.rows, rows), *(f"the earlier {n}" for n in earlier)]:
+            more = f"; and {len(lost) - 8} more" * (len(lost) > 8)
             self.report.notes.append(
-                f"This replaced {'; '.join(replaced[:8])}"
-                f"{f'; and {len(replaced) - 8} more' * (len(replaced) > 8)}. Undo brings it back."
+                f"This replaced {'; '.join(lost[:8])}{more}. Undo reverses it."
             )
         if self.report.added:
-            # An earlier table's warnings hold for as long as one of its rows is here.
-            fresh = {row.origin for row in incoming}
-            stay = any(len(row.cells) > 1 and row.origin not in fresh for row in rows)
-            kept = state.notices if stay or not table else []
+            kept = still_true(state.notices, state.rows, incoming)
             state.notices, state.source = list(dict.fromkeys([*kept, *notices])), OWN
-            self.workspace.set_rows(rows)
+            self.workspace.set_rows(rows, replaced)
         return self.report
 
     def _sort_others(self) -> list[Path]:
@@ -263,7 +267,7 @@ class _Intake:
         from dpmerge_core.reading.checkpoints.described import read_described
 
         checkpoints, errors = self.contents.checkpoints, self.report.errors
-        checks = [partial(read_described, path) for path in checkpoints]
+        checks: list[Callable[[], object]] = [partial(read_described, path) for path in checkpoints]
         checks += [partial(copying.check_validation, path) for path in self.contents.validation[:1]]
         for check in progress.track(checks, "Checking the files…"):
             try:
@@ -298,12 +302,6 @@ class _Intake:
                     f"{path.stem}.pt. Rename it, or upload the two together."
                 )
         return places
-
-    def _store_sidecar(self, path: Path, place: Path) -> None:
-        if place.exists():
-            self.report.notes.append(f"It replaces the earlier {place.name}.")
-        copying.copy(path, place)
-        self.report.added.append(path.name)
 
     def _renamed(self, row: Row, folder: str) -> Row:
         cell = folded(f"{folder}/{row.cells['file']}") if "file" in row.cells else ""

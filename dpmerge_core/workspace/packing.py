@@ -3,7 +3,6 @@
 import shutil
 import tempfile
 import zipfile
-from dataclasses import replace
 from pathlib import Path
 
 from dpmerge_core.common import progress
@@ -19,7 +18,7 @@ _PARTS = ("files", "validation")
 
 def pack(workspace: Workspace, out: Path) -> None:
     """Models whose rows were deleted are left out."""
-    state = replace(workspace.state, previous_rows=None)
+    state = store.without_undo(workspace.state)
     files = workspace.files_of(state.rows)
     files += [workspace.files / name for name in workspace.certificates()]
     if state.validation_file:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 
 from dpmerge_core.common.display import listing
+from dpmerge_core.common.errors import Notice
 from dpmerge_core.formats.rows import Row
 from dpmerge_core.reading import folders, model_files
 from dpmerge_core.reading.directory import folded
@@ -36,6 +37,20 @@ def _linked(rows: Sequence[Row], files: Sequence[str], stored: Sequence[str]) ->
     return folders.attach_by_name(linked, files)
 
 
+def _keys(row: Row) -> set[tuple[str, str]]:
+    return {(key, folded(row.cells[key])) for key in ("name", "file") if key in row.cells}
+
+
+def still_true(notices: Sequence[Notice], old: Sequence[Row], new: Sequence[Row]) -> list[Notice]:
+    """A warning about a table lasts while a row that may have come from it is not replaced."""
+    replaced = {key for row in new for key in _keys(row)}
+    staying = [row for row in old if replaced.isdisjoint(_keys(row))]
+    if any(row.typed for row in staying):
+        return list(notices)
+    tables = tuple({row.origin.rpartition(", ")[0] or row.origin for row in staying})
+    return [notice for notice in notices if notice.message.startswith(tables)]
+
+
 def _continued(row: Row, replaced: Sequence[Row]) -> Row:
     """A row for the same weights keeps its checkpoint, and what was typed where it is silent."""
     for old in replaced:
@@ -63,29 +78,26 @@ def merged(
 ) -> list[Row]:
     """An incoming row replaces the one with its file or name. A checkpoint with no row gets one."""
 
-    def keys(row: Row) -> set[tuple[str, str]]:
-        return {(key, folded(row.cells[key])) for key in ("name", "file") if key in row.cells}
-
-    names = {key for row in incoming for key in keys(row) if key[0] == "name"}
+    names = {key for row in incoming for key in _keys(row) if key[0] == "name"}
     # A row for 'b/model.pt' does not take the 'a/model.pt' that another row describes.
     described = {
-        row.cells.get("file") for row in old if len(row.cells) > 1 and not keys(row) & names
+        row.cells.get("file") for row in old if len(row.cells) > 1 and not _keys(row) & names
     }
     incoming = _linked(incoming, [f for f in files if "/" not in f or f not in described], files)
     # A new table does not answer what a settings file asked.
-    asked = {key: doubts.from_files(row) for row in old for key in keys(row)}
+    asked = {key: doubts.from_files(row) for row in old for key in _keys(row)}
     incoming = [
-        doubts.added(row, (one for key in sorted(keys(row)) for one in asked.get(key, ())))
+        doubts.added(row, (one for key in sorted(_keys(row)) for one in asked.get(key, ())))
         for row in incoming
     ]
-    earlier = {key: row for row in old for key in keys(row)}
+    earlier = {key: row for row in old for key in _keys(row)}
     incoming = [
-        _continued(row, [earlier[key] for key in sorted(keys(row)) if key in earlier])
+        _continued(row, [earlier[key] for key in sorted(_keys(row)) if key in earlier])
         for row in incoming
     ]
-    replaced = {key for row in incoming for key in keys(row)}
-    rows = _linked([*(row for row in old if not keys(row) & replaced), *incoming], fresh, files)
-    listed = {key for row in rows for key in keys(row)}
+    replaced = {key for row in incoming for key in _keys(row)}
+    rows = _linked([*(row for row in old if not _keys(row) & replaced), *incoming], fresh, files)
+    listed = {key for row in rows for key in _keys(row)}
     return rows + [
         Row(file, {"file": file})
         for file in dict.fromkeys(fresh)

@@ -20,17 +20,26 @@ from dpmerge_core.common.errors import InputError, Notice
 from dpmerge_core.demos import recipes
 from dpmerge_core.formats.rows import Row
 from dpmerge_core.formats.stored import first_fault
-from dpmerge_core.formats.workspace import FORMAT, FORMAT_VERSION, Scoring, State, state_to_json
+from dpmerge_core.formats.workspace import (
+    FORMAT,
+    FORMAT_VERSION,
+    Pin,
+    Replaced,
+    Scoring,
+    Settings,
+    State,
+    state_to_json,
+)
 from dpmerge_core.ledger.store import Ledger, installation
 from dpmerge_core.portfolio import build
 from dpmerge_core.portfolio.build import Draft
 from dpmerge_core.reading import archive, certificates, directory, folders, model_files
-from dpmerge_core.reading.checkpoints import shards
+from dpmerge_core.reading.checkpoints import companions, shards
 from dpmerge_core.reading.directory import folded
 from dpmerge_core.reading.tables import runs_table
 from dpmerge_core.reading.tables.columns import COLUMNS
 from dpmerge_core.reading.validation.examples import METRIC_KEYS
-from dpmerge_core.workspace import belongings, changes
+from dpmerge_core.workspace import belongings, changes, undoing
 
 STATE_FILE = "workspace.json"
 OWN = "own"
@@ -84,6 +93,10 @@ def _give_ids(state: State, new_id: Callable[[int], str]) -> None:
             ]
 
 
+def without_undo(state: State) -> State:
+    return replace(state, previous_rows=None, replaced=Replaced())
+
+
 def _document(state: State) -> Any:
     return json.loads(state_to_json(state))
 
@@ -123,9 +136,8 @@ class Workspace:
             self.state.source, Scoring(group=demo.group if demo else None)
         )
 
-    @property
-    def audit(self) -> Audit | None:
-        stored = self.state.audits.get(self.state.source)
+    def audit_of(self, source: str) -> Audit | None:
+        stored = self.state.audits.get(source)
         return Audit(**vars(stored)) if stored else None
 
     @property
@@ -167,7 +179,7 @@ class Workspace:
 
     def replace_with(self, state: State) -> None:
         self.state_file.unlink(missing_ok=True)
-        self.state, self._as_read = replace(state, previous_rows=None), _document(State())
+        self.state, self._as_read = without_undo(state), _document(State())
         self.save()
 
     def delete(self) -> None:
@@ -179,9 +191,10 @@ class Workspace:
         self.state = State()
         self._as_read = _document(self.state)
 
-    def set_rows(self, rows: list[Row]) -> None:
+    def set_rows(self, rows: list[Row], replaced: Replaced | None = None) -> None:
         """Replaces the table. The one before stays, with its files, for `undo`."""
         self.state.previous_rows, self.state.rows = self.state.rows, list(rows)
+        self.state.replaced = replaced or Replaced()
         self._follow_renames()
         self.save()
 
@@ -203,12 +216,26 @@ class Workspace:
         new = {before[key]: after[key] for key in before.keys() & after.keys() if key}
         if settings := self.state.settings.get(OWN):
             settings.locked = [new.get(name, name) for name in settings.locked]
-            for holder in (settings, *settings.pins):
+            holders: list[Settings | Pin] = [settings, *settings.pins]
+            for holder in holders:
                 holder.weights = {new.get(name, name): w for name, w in holder.weights.items()}
 
     def undo(self) -> None:
         if self.state.previous_rows is not None:
-            self.set_rows(self.state.previous_rows)
+            self.set_rows(self.state.previous_rows, undoing.restore(self.folder, self.state))
+
+    @directory.one_scan()
+    def sidecars(self) -> dict[str, str | None]:
+        """By name, the content of those that describe a model in the table."""
+        known, rows = self.spellings(), self.state.rows
+        names = (known.get(folded(row.cells["file"])) for row in rows if "file" in row.cells)
+        found = filter(None, (companions.sidecar_of(self.files / name) for name in names if name))
+        return {path.relative_to(self.files).as_posix(): undoing.content(path) for path in found}
+
+    def remove_sidecar(self, name: str) -> None:
+        if (text := self.sidecars().get(name)) is not None:
+            (self.files / name).unlink()
+            self.set_rows(self.state.rows, Replaced({name: text}))
 
     def checkpoints(self) -> list[str]:
         """The stored checkpoints, as `file` cells name them."""

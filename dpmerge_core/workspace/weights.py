@@ -15,6 +15,7 @@ from dpmerge_core.portfolio.model import Portfolio
 from dpmerge_core.reading import text
 from dpmerge_core.scoring import compatibility
 from dpmerge_core.scoring.scorer import Scorer
+from dpmerge_core.workspace import pins
 from dpmerge_core.workspace.store import Workspace
 
 Weights = dict[str, float]
@@ -41,7 +42,7 @@ def position_of(share: float, method: str) -> int:
     return min(above - 1, above, key=lambda at: abs(stops[at] - share))
 
 
-def _typed_number(typed: str) -> float:
+def typed_number(typed: str) -> float:
     try:
         return text.parse_number(typed.strip(), "," if "," in typed else ".")
     except ValueError:
@@ -49,13 +50,13 @@ def _typed_number(typed: str) -> float:
 
 
 def typed_epsilon(typed: str) -> float:
-    if not 0 <= (epsilon := _typed_number(typed)) <= 1e9:
+    if not 0 <= (epsilon := typed_number(typed)) <= 1e9:
         raise InputError(f"{quoted(typed)} is no ε. Type a number, such as 1.5.")
     return epsilon
 
 
 def typed_share(percent: str) -> float:
-    share = _typed_number(percent.strip().removesuffix("%")) / 100
+    share = typed_number(percent.strip().removesuffix("%")) / 100
     if not (share == 0 or 1e-12 <= share <= 1):
         raise InputError(
             f"{quoted(percent)} is no weight. Type a percentage from 0 to 100, such as 0.0001."
@@ -105,6 +106,8 @@ def settings_for(space: Workspace, scorer: Scorer) -> Settings:
     state, portfolio = space.state, scorer.portfolio
     old = state.settings.get(state.source)
     if old and old.weights.keys() <= set(portfolio.names):
+        if pins.name_numbered(old, portfolio):
+            space.save()
         return old
     settings = old or Settings(target=_first_target(state.source, portfolio))
     settings.weights = _first_cut(scorer, settings) or _first_weights(portfolio, settings)

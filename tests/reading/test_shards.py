@@ -179,4 +179,4 @@ def test_a_part_is_known_by_its_name(tmp_path, names):
         torch.save(network(0).state_dict(), tmp_path / name)
     with pytest.raises(InputError, match="shard"):
         portfolio(tmp_path, row("a", file=names[0]))
-    assert upload(Workspace("one"), tmp_path).added == ["runs.csv"]
+    assert upload(Workspace("one"), tmp_path).added == []

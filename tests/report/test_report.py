@@ -8,13 +8,14 @@ import oracles
 import pypdf
 import pytest
 import yaml
-from helpers import account, decided, ledger_state, portfolio, row
+from helpers import account, decided, portfolio, row
 from pytest import approx
 
 import dpmerge
 from dpmerge_core.common.display import show_epsilon
 from dpmerge_core.formats.assessment import Action, Assessment, Baseline, RegisteredRisk, to_json
 from dpmerge_core.formats.workspace import Settings
+from dpmerge_core.ledger.store import installation
 from dpmerge_core.report import assessment, caveats, comparison, content, rendering
 from dpmerge_core.report.blocks import OPEN
 from dpmerge_core.report.case import Case
@@ -177,7 +178,7 @@ def test_after_a_draw_every_figure_drops_the_lotterys_credit(tmp_path, trio):
     dpmerge.export(models, dpmerge.Merge("rs", [1, 1, 0]), tmp_path / "first", report=False)
     again, loose = account(models, "rs", [999, 0, 1]), account(models, "lc", [0, 0, 1])
     settings = Settings(1.0, "rs", {"strict": 0.999, "loose": 0.001})
-    shown = readout.reading(again.scorer, settings, ledger_state())
+    shown = readout.reading(again.scorer, settings, readout.View(installation(), False, False))
     assert again.certified == loose.certified and case_of(again).headline == case_of(loose).headline
     assert shown["across"] == loose.certified.epsilon and shown["sentence"].endswith(
         case_of(loose).risk.sentence

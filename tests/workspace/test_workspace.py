@@ -1,23 +1,15 @@
-import io
 import json
 import shutil
 import zipfile
-from dataclasses import replace
 
 import pytest
 from helpers import save
+from uploading import upload
 
 from dpmerge import InputError, load_validation
 from dpmerge_core.formats.workspace import Scoring, Settings
-from dpmerge_core.workspace import intake, packing, weights
-from dpmerge_core.workspace.store import Workspace
-
-
-def upload(space, *files):
-    pairs = [(f.name, f.read_bytes()) if hasattr(f, "name") else f for f in files]
-    return intake.add_files(
-        space, [(n, io.BytesIO(b.encode() if isinstance(b, str) else b)) for n, b in pairs]
-    )
+from dpmerge_core.workspace import packing, weights
+from dpmerge_core.workspace.store import Workspace, without_undo
 
 
 @pytest.fixture
@@ -157,7 +149,7 @@ def saved(space, tmp_path):
 
 def contents(space):
     files = (path for path in space.folder.glob("*/**/*") if path.is_file())
-    state = replace(Workspace(space.folder.name).state, previous_rows=None)
+    state = without_undo(Workspace(space.folder.name).state)
     return state, {path.relative_to(space.folder): path.read_bytes() for path in files}
 
 

@@ -1,0 +1,176 @@
+"""Nothing that was typed is lost: edits from two tabs, uploads, and Undo."""
+
+from dataclasses import replace
+
+import pytest
+from helpers import save
+from hypothesis import given
+from hypothesis import strategies as st
+from uploading import upload
+
+from dpmerge import InputError
+from dpmerge_core.formats.assessment import Action
+from dpmerge_core.formats.workspace import Pin, Settings
+from dpmerge_core.workspace import changes, copying, pins, weights
+from dpmerge_core.workspace.store import Workspace
+
+
+def tab():
+    return Workspace("one")
+
+
+@pytest.fixture(autouse=True)
+def uploaded(trio, home):
+    assert not upload(tab(), *trio.iterdir()).errors
+
+
+def type_in(space, name, /, **cells):
+    rows = space.state.rows
+    space.type_in(
+        replace(row, cells={**row.cells, **cells}) if row.cells.get("name") == name else row
+        for row in rows
+    )
+
+
+def table():
+    return {row.cells.get("name"): dict(row.cells) for row in tab().state.rows}
+
+
+def model(name):
+    return next(one for one in tab().draft().portfolio.models if one.name == name)
+
+
+def test_a_stale_tab_changes_only_what_it_edited():
+    first, second = tab(), tab()
+    type_in(second, "strict", steps="400")
+    second.state.assessment.answers["purpose"] = "Theirs"
+    second.state.assessment.actions.append(Action("Theirs"))
+    upload(second, ("more.csv", "name,epsilon,delta\nnew,1,0\n"))
+    first.state.assessment.answers["title"] = "Ours"
+    first.state.assessment.actions.append(Action("Ours"))
+    type_in(first, "strict", sampling="shuffle")
+    first.set_rows([row for row in first.state.rows if row.cells["name"] != "loose"])
+    assert list(table()) == ["strict", "middle", "new"]
+    assert table()["strict"].items() >= {"steps": "400", "sampling": "shuffle"}.items()
+    saved = tab().state.assessment
+    assert saved.answers == {"purpose": "Theirs", "title": "Ours"}
+    assert saved.actions == [Action("Theirs"), Action("Ours")]
+
+
+CELLS = st.dictionaries(st.sampled_from("xyz"), st.integers(0, 2))
+
+
+@given(CELLS, CELLS, CELLS)
+def test_a_cell_is_ours_if_we_changed_it_and_else_theirs(before, after, latest):
+    [found] = changes.applied(*([{"id": "a", **cells}] for cells in (before, after, latest)))
+    for key in "xyz":
+        source = latest if before.get(key) == after.get(key) else after
+        assert found.get(key) == source.get(key)
+
+
+def test_two_tabs_weights_are_never_mixed():
+    first, second = tab(), tab()
+    for space, held in ((second, {"strict": 1.0}), (first, {"loose": 1.0})):
+        space.state.settings["own"] = Settings(1, weights=held)
+        space.save()
+    assert tab().state.settings["own"].weights == {"loose": 1.0}
+
+
+def test_what_could_not_be_read_back_is_not_saved():
+    space = tab()
+    space.state.assessment.answers["purpose"] = "x" * 21_600
+    with pytest.raises(InputError, match="not saved"):
+        space.save()
+    assert tab().state.assessment.answers == {} and len(table()) == 3
+
+
+def test_a_refused_checkpoints_row_lands_on_no_other_weights():
+    before = table()
+    rows = ("runs.csv", "name,file,sigma,q,steps\nstrict,strict.pt,50,0.01,1\n")
+    assert "Nothing from this upload" in upload(tab(), ("strict.pt", "cut"), rows).errors[-1]
+    assert table() == before
+
+
+def test_a_sidecar_is_refused_with_its_checkpoint_and_not_dropped(trio):
+    report = upload(
+        tab(), ("a.pt", "cut"), ("a.json", '{"sampling": "shuffle"}'), trio / "loose.pt"
+    )
+    assert (report.added, tab().sidecars()) == ([], {})
+    assert "Nothing from this upload" in report.errors[-1]
+
+
+@pytest.mark.parametrize("again", ["name,file\nloose,loose.pt\n", "name,sampling\nloose,poisson\n"])
+def test_a_table_that_comes_again_keeps_what_was_typed_and_the_checkpoint(again):
+    type_in(tab(), "loose", parent="strict")
+    report = upload(tab(), ("runs.csv", again))
+    assert table()["loose"].items() >= {"parent": "strict", "file": "loose.pt"}.items()
+    assert model("loose").ancestors == ("strict",)
+    assert "loose's max_grad_norm" in report.notes[0]
+
+
+def test_what_was_typed_for_other_weights_is_not_carried_over(tmp_path):
+    type_in(tab(), "loose", noise_multiplier="9")
+    save(tmp_path / "other.pt")
+    report = upload(tab(), tmp_path / "other.pt", ("runs.csv", "name,file\nloose,other.pt\n"))
+    assert table()["loose"] == {"name": "loose", "file": "other.pt"}
+    assert "all of loose" in report.notes[0]
+
+
+def test_a_runs_table_is_no_validation_data(trio):
+    with pytest.raises(InputError, match="is a runs table"):
+        copying.set_validation(tab(), trio / "runs.csv")
+    assert (tab().validation_folder / tab().state.validation_file).read_bytes() == (
+        trio / "validation.csv"
+    ).read_bytes()
+
+
+def test_undo_reverses_an_uploads_validation_data_and_sidecars(trio):
+    def state():
+        data = tab().validation_folder / tab().state.validation_file
+        return data.read_text(), tab().sidecars()
+
+    upload(tab(), ("loose.json", '{"steps": 300}'))
+    before = state()
+    report = upload(
+        tab(), ("loose.json", '{"steps": 30}'), ("validation.csv", "a,label\n1,0\n2,1\n")
+    )
+    after = state()
+    assert "the earlier loose.json; the earlier validation.csv" in report.notes[0]
+    for expected in (before, after, before):
+        tab().undo()
+        assert state() == expected
+    assert model("loose").length == 300
+
+
+def test_a_bad_sidecar_can_be_corrected_or_removed():
+    for mend in (
+        lambda: upload(tab(), ("loose.json", '{"sigma": 1}')),
+        lambda: tab().remove_sidecar("loose.json"),
+    ):
+        upload(tab(), ("loose.json", '{"sigma": -1}'))
+        assert "loose" in tab().draft().problems
+        mend()
+        assert not tab().draft().problems
+
+
+def test_a_warning_about_a_table_lasts_as_long_as_its_rows():
+    def warned():
+        return any("parnet" in notice.message for notice in tab().draft().portfolio.notices)
+
+    upload(tab(), ("a.csv", "name,epsilon,delta,parnet\nx,1,0,loose\n"))
+    upload(tab(), ("b.csv", "name,epsilon,delta\ny,1,0\n"))
+    assert warned()
+    upload(tab(), ("a.csv", "name,epsilon,delta\nx,1,0\n"))
+    assert not warned()
+
+
+def test_weights_and_pins_follow_a_renamed_model():
+    space, held = tab(), {"strict": 0.7, "loose": 0.3}
+    space.state.settings["own"] = Settings(9, weights=held, pins=[Pin("Option 2", "lc", held)])
+    space.save()
+    type_in(tab(), "strict", name="careful")
+    portfolio = tab().draft().portfolio
+    settings = tab().state.settings["own"]
+    assert weights.merge_from(settings, portfolio).weights == (0.7, 0, 0.3)
+    assert pins.name_numbered(settings, portfolio)
+    assert list(pins.merges(settings, portfolio)) == ["careful 70% + loose 30%"]
