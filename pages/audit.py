@@ -45,11 +45,15 @@ with simulated:
                 seed=seed,
                 noise_scale=0.25 if fault else 1.0,
             )
-            state.audits[state.source] = found
-            now.space.save()
+            # A planted fault is practice, and never takes the place of the report's evidence.
+            st.session_state["practice_audit"] = found if fault else None
+            if not fault:
+                state.audits[state.source] = found
+                now.space.save()
         st.caption(hidden_state.SCOPE)
     with right:
-        audit = now.space.audit
+        practice = st.session_state.get("practice_audit") if fault else None
+        audit = practice or now.space.audit_of(state.source)
         if audit is None or audit.about != hidden_state.subject(evaluation):
             st.info("This merge has not been audited yet. The result will go into the report.")
         else:
@@ -62,8 +66,9 @@ with simulated:
                 results.scores(audit)
             with second:
                 results.curve(audit, evaluation)
-            st.caption(words.plain(f"{audit.method} The result goes into the report."))
-            if st.button("Leave it out of the report", type="tertiary"):
+            fate = "is practice, and stays out of" if practice else "goes into"
+            st.caption(words.plain(f"{audit.method} This result {fate} the report."))
+            if not practice and st.button("Leave it out of the report", type="tertiary"):
                 del state.audits[state.source]
                 now.space.save()
                 st.rerun()

@@ -28,7 +28,7 @@ with left:
         anchor=False,
     )
     tiles.tiles(now.space, now.loaded.scorer, settings, "exact")
-    checkout.ingredients(evaluation, now.loaded, settings.target)
+    checkout.ingredients(now.decision, now.loaded, settings.target)
     checkout.dataset_choice(now)
     decision, obstacles = now.decision, now.decision.obstacles
     warnings = [w.message for w in decision.warnings if w.message != obstacles.refusal]
@@ -36,9 +36,11 @@ with left:
     request = (now.loaded.scorer, evaluation.merge, settings.delta, decision.request)
     # The click is for what was on the screen, which another tab may have changed since.
     clicked = st.session_state.pop("export_clicked", None)
-    made_for, release, bundle = st.session_state.get("export", (None, None, None))
-    if made_for == request and bundle.exists():
-        checkout.result(release, bundle)
+    made_for, release = st.session_state.get("export", (None, None))
+    checkout.earlier_draws(now)
+    # A later draw changes the figure, and with it the card.
+    if made_for == (request, decision.draw.repeated) and release.folder.exists():
+        checkout.result(now, release)
     elif obstacles.refusal:
         words.fail([obstacles.refusal])
         st.page_link("pages/merge.py", label="Back to Merge", icon=":material/arrow_back:")
@@ -52,9 +54,10 @@ with left:
                     "click again."
                 ]
             )
+        label = "Draw once and export" if evaluation.is_lottery else "Export"
         ready = codes is not None and override is not None
         st.button(
-            "Draw once and export" if evaluation.is_lottery else "Export",
+            "Export the drawn model" if decision.draw.drawn else label,
             type="primary",
             disabled=not ready,
             key="export_button",
@@ -62,9 +65,7 @@ with left:
             kwargs={"export_clicked": request},
         )
         if ready and clicked == request:
-            with st.spinner("Recomputing ε with dp-accounting, and writing the files…"):
-                st.session_state["export"] = (
-                    request,
-                    *checkout.write(now, codes or [], override),
-                )
+            with st.spinner("Checking ε once more, and writing the files…"):
+                release = checkout.write(now, codes or [], override)
+                st.session_state["export"] = (request, decision.draw.repeated), release
             st.rerun()

@@ -23,8 +23,8 @@ with left:
     )
     share = st.slider("Weight on the quiet answer (%)", 0, 100, 50) / 100
     with st.container(horizontal=True):
-        quiet = st.slider("Noise of the quiet one (σ)", 0.5, 4.0, 1.0, 0.5)
-        noisy = st.slider("Noise of the noisy one (σ)", 4.0, 12.0, 5.0, 0.5)
+        quiet = st.slider("Noise of the quiet one", 0.5, 4.0, 1.0, 0.5)
+        noisy = st.slider("Noise of the noisy one", 4.0, 12.0, 5.0, 0.5)
     releases = Releases(quiet, noisy)
     now = {method: releases.merged(method, share) for method in words.METHODS}
     rows = [
@@ -52,15 +52,9 @@ with right:
         plots.line(
             plot, [figure.pld for figure, _ in found], errors, name, color=colour, dash="solid"
         )
-        plots.line(
-            plot,
-            [figure.rdp for figure, _ in found],
-            errors,
-            "by RDP",
-            color=colour,
-            dash="dash",
-            width=1.5,
-        )
+        if not words.presenting():
+            by_rdp = [figure.rdp for figure, _ in found]
+            plots.line(plot, by_rdp, errors, "by RDP", color=colour, dash="dash", width=1.5)
         star = {"symbol": "star", "size": 20, "color": colour}
         plot.add_scatter(
             x=[now[method][0].pld],
@@ -82,6 +76,6 @@ with right:
         },
     )
     st.caption(
-        "At δ = 1e-5, by the closed form for Gaussian noise. Solid lines are by PLD, which is "
-        "exact for the average."
+        "The curves are exact for this example.",
+        help="At δ = 1e-5, by the closed form for Gaussian noise. Solid lines are by PLD.",
     )

@@ -34,6 +34,8 @@ if ledger != real:
 left, right = st.columns(2, gap="large")
 
 with left:
+    if dataset:
+        standing.questions(dataset)
     st.subheader("Spent and left", anchor=False)
     if dataset:
         standing.spent(dataset)
@@ -43,10 +45,8 @@ with left:
             "Nothing is recorded for this dataset yet. Each export is, with or without a budget."
         )
     st.caption(
-        "ε belongs to the dataset: every release from it adds up. The budget is kept by a rule "
-        "that holds "
-        "even when later runs are planned on earlier results, so spending is a share of a cap, and "
-        "not an ε."
+        "ε belongs to the dataset: every release from it adds up, but not by plain addition. So "
+        "the budget is turned into a cap, and each release uses a share of it."
     )
 
 with right:

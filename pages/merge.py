@@ -9,7 +9,7 @@ from dpmerge_core.workspace.store import OWN
 from dpmerge_ui.live import tiles
 from dpmerge_ui.merge import candidates
 from dpmerge_ui.merge import controls as controls
-from dpmerge_ui.shell import state, subgroups, words
+from dpmerge_ui.shell import state, steps, subgroups, words
 
 # Spinners come and go in a container of their own, so that they move nothing else.
 page = st.container(gap=None)
@@ -25,11 +25,7 @@ with left.container(gap="xsmall"):
     controls.sliders(space, loaded, settings)
     with st.container(horizontal=True, gap="xsmall"):
         candidates.pin_button(loaded, settings)
-        if space.state.presenting:
-            if st.button("What it means", icon=":material/arrow_forward:", icon_position="right"):
-                st.switch_page("pages/risk.py")
-        elif st.button("Export this merge", icon=":material/arrow_forward:", icon_position="right"):
-            st.switch_page("pages/export.py")
+        steps.next_button("Decide", "risk", primary=False)
     controls.advice(loaded, settings)
 
 with right.container(gap="xsmall"):

@@ -6,7 +6,7 @@ from dpmerge_core.demos import recipes
 from dpmerge_core.formats.workspace import Settings
 from dpmerge_core.workspace.store import OWN
 from dpmerge_ui.models import family_tree, missing_settings, model_table, open_questions, uploads
-from dpmerge_ui.shell import state, subgroups, words
+from dpmerge_ui.shell import state, steps, subgroups, words
 
 with st.container():
     space = state.workspace()
@@ -33,7 +33,9 @@ with left:
 # Filled in last, since it follows from the table below.
 results = st.container(gap="xsmall")
 
-if space.state.source == OWN:
+if space.state.source == OWN and space.state.presenting:
+    st.caption("Switch off Present to edit how each model was trained.")
+elif space.state.source == OWN:
     st.subheader("How each model was trained", anchor=False)
     st.caption(
         "An Opacus checkpoint brings its own noise, sampling rate and steps, so those "
@@ -70,10 +72,4 @@ if loaded.portfolio.models:
             grouped = bool(loaded.validation and loaded.validation.group)
             with st.expander("By subgroup and by class", expanded=grouped):
                 subgroups.of_models(loaded)
-        if st.button(
-            "Merge these models",
-            type="primary",
-            icon=":material/arrow_forward:",
-            icon_position="right",
-        ):
-            st.switch_page("pages/merge.py")
+        steps.next_button("Merge", "merge")

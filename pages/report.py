@@ -1,21 +1,20 @@
 """Report: the guided assessment, and the PDF and DOCX that record it."""
 
-from dataclasses import replace
-from functools import partial
+from pathlib import Path
 
 import streamlit as st
 
-from dpmerge_core.formats.assessment import Assessment, to_json
+from dpmerge_core.formats.assessment import to_json
 from dpmerge_core.portfolio.evidence import sentence
 from dpmerge_core.report import assessment, caveats, content, rendering
-from dpmerge_core.workspace.store import Workspace
-from dpmerge_ui.report import questionnaire
-from dpmerge_ui.shell import proposal, words
+from dpmerge_ui.report import questionnaire, register
+from dpmerge_ui.shell import downloads, proposal, steps, words
 
 now = proposal.current()
 case = now.case()
 with st.container(gap=None), st.spinner("Confirming the figure with dp-accounting…"):
     headline = case.headline
+steps.parts_of_decide("report")
 left, right = st.columns([2, 1], gap="large")
 
 with left:
@@ -30,7 +29,7 @@ with left:
     ]
     tabs = st.tabs(names)
     with tabs[5]:
-        questionnaire.risks_and_actions(now.space)
+        register.risks_and_actions(now.space)
     known = caveats.known(now.evaluation)
     for tab, questions in zip([*tabs[:5], tabs[-1]], assessment.SECTIONS.values(), strict=True):
         with tab:
@@ -38,19 +37,18 @@ with left:
                 questionnaire.ask(now.space, question, known, headline)
 
 
-def latest() -> Assessment:
-    """A click on a download also ends the typing of an answer, which is saved meanwhile."""
-    return Workspace(now.space.folder.name).state.assessment
+def report(path: Path) -> None:
+    path.write_bytes(rendering.RENDERERS[path.suffix](content.blocks(case)))
 
 
-def report(suffix: str) -> bytes:
-    return rendering.RENDERERS[suffix](content.blocks(replace(case, assessment=latest())))
+def answers(path: Path) -> None:
+    path.write_text(to_json(case.assessment), encoding="utf-8")
 
 
 with right:
     with st.container(border=True, gap="xsmall", key="to_sign"):
         st.markdown(f":small[The figure to sign ({case.basis})]")
-        st.subheader(words.plain(headline), anchor=False)
+        st.subheader(words.plain(words.in_words(headline)), anchor=False)
         st.markdown(
             words.plain(
                 f"{now.evaluation.merge.describe(now.loaded.portfolio)}. {case.risk.sentence}"
@@ -66,6 +64,7 @@ with right:
                 "this figure."
             ]
         )
+    words.warn(case.against_release)
     if case.refuted:
         words.fail(["The audit of this merge contradicts the figure. Do not sign it."])
     done, total = len(case.answers.keys() & assessment.QUESTIONS.keys()), len(assessment.QUESTIONS)
@@ -73,24 +72,14 @@ with right:
         done / total, f"{done} of {total} questions answered. The report shows the rest as open."
     )
     with st.container(horizontal=True, gap="xsmall"):
-        for suffix, label in ((".pdf", "Report as PDF"), (".docx", "Editable DOCX")):
-            st.download_button(
-                label,
-                partial(report, suffix),
-                f"dpmerge-report{suffix}",
-                on_click="ignore",
-                type="primary" if suffix == ".pdf" else "secondary",
-                icon=":material/download:",
-            )
+        folder = now.space.folder
+        downloads.after_saving("Report as PDF", folder / "dpmerge-report.pdf", report, "primary")
+        downloads.after_saving("Editable DOCX", folder / "dpmerge-report.docx", report, "secondary")
         if not now.space.state.presenting:
-            st.download_button(
-                "Answers as JSON",
-                lambda: to_json(latest()),
-                "assessment.json",
-                type="tertiary",
-                on_click="ignore",
-                help="For `dpmerge report --assessment`.",
+            downloads.after_saving(
+                "Answers as JSON", folder / "assessment.json", answers, "tertiary"
             )
+    steps.next_button("Release", "export", primary=False)
     st.caption(content.NO_CLAIM)
     with st.expander("What the figure does not cover", expanded=True):
         words.bullets(caveats.caveats(case.answers, now.evaluation))

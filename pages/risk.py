@@ -6,14 +6,17 @@ from dpmerge_core.common.display import show_epsilon
 from dpmerge_core.portfolio.units import unit_key
 from dpmerge_core.report import comparison, content, context, risks
 from dpmerge_ui.risk import attack_charts
-from dpmerge_ui.shell import proposal, words
+from dpmerge_ui.shell import proposal, steps, words
 
 now = proposal.current()
 case, portfolio, evaluation = now.case(), now.loaded.portfolio, now.evaluation
 options = {"Your merge" if one is evaluation else name: one for name, one in case.options.items()}
 each = {name: risks.of_merge(portfolio, *one.covered) for name, one in options.items()}
-ours = each["Your merge"]
+ours = each["Your merge"] = (
+    risks.to_sign(now.decision) if now.decision.to_sign.finite else case.risk
+)
 
+steps.parts_of_decide("risk")
 st.subheader(words.plain(ours.sentence), anchor=False)
 unit = ""
 if unit_key(portfolio.protected) != "person":
@@ -36,10 +39,12 @@ for start in range(0, len(cards), 4):
                 continue
             st.markdown(f"**{words.plain(name)}: at most {each[name].recognised:,}** recognised")
             attack_charts.icon_array(each[name].recognised, "#D55E00")
-            epsilon = options[name].certified.epsilon
+            epsilon, basis = options[name].certified.epsilon, "Certified"
+            if name == "Your merge" and now.decision.request.all_in:
+                epsilon, basis = now.decision.to_sign.epsilon, "By your policy, all-in"
             st.caption(
                 words.plain(
-                    f"{options[name].merge.describe(portfolio)}. Certified ε "
+                    f"{options[name].merge.describe(portfolio)}. {basis} ε "
                     f"{show_epsilon(epsilon)}: {context.tier(epsilon)}."
                 )
             )
@@ -89,10 +94,13 @@ left, right = st.columns([3, 2], gap="large")
 with left:
     st.subheader("How others choose", anchor=False)
     st.markdown(words.plain(context.TIERS))
-    words.table(context.DEPLOYMENT_COLUMNS, context.DEPLOYMENTS, 4)
+    if now.space.state.presenting:
+        words.table(("Deployment", "Guarantee", "For one"), context.deployments_in_epsilon(), 3)
+    else:
+        words.table(context.DEPLOYMENT_COLUMNS, context.DEPLOYMENTS, 4)
     st.caption(words.plain(context.DEPLOYMENTS_SOURCE))
 with right:
     st.subheader("If no candidate is good enough", anchor=False)
     words.warn(filter(None, [comparison.shortfall(options, now.settings.target, compared)]))
     words.bullets(context.WAYS_OUT)
-    st.page_link("pages/report.py", label="Record the decision", icon=":material/arrow_forward:")
+    steps.next_button("the assessment", "report")

@@ -1,6 +1,7 @@
 """Starts the app on a free local port, and drives it in Chromium."""
 
 import os
+import re
 import socket
 import subprocess
 import time
@@ -9,6 +10,8 @@ from contextlib import contextmanager
 import chromium
 import pytest
 from playwright.sync_api import expect, sync_playwright
+
+from dpmerge_core.workspace import store
 
 expect.set_options(timeout=90_000)
 QUIET = [
@@ -20,10 +23,10 @@ QUIET = [
 
 
 @contextmanager
-def server(command, folder, port_option="--port", **env):
+def server(command, folder, port_option="--port", port=None, **env):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        port = port or probe.getsockname()[1]
     env = {
         **os.environ,
         "STREAMLIT_SERVER_HEADLESS": "true",
@@ -58,8 +61,8 @@ def visitor(url, at="", **options):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=path, args=QUIET)
         page = browser.new_context(viewport={"width": 1366, "height": 768}, **options).new_page()
-        page.set_default_timeout(90_000)
-        page.route(
+        page.context.set_default_timeout(90_000)
+        page.context.route(
             lambda to: not to.startswith(url), lambda r: (outside.append(r.request.url), r.abort())
         )
         page.goto(url + at)
@@ -73,10 +76,22 @@ def settle(page):
     page.wait_for_selector('[data-test-script-state="notRunning"]')
 
 
-def go(page, name):
-    page.get_by_role("link", name=name, exact=True).click()
+STEPS = {"Models": "Models", "Merge": "Merge", "Risk": "Decide", "Export": "Release"}
+
+
+def go(page, name, check=True):
+    if name == "Report":
+        go(page, "Risk", check)
+        page.get_by_role("link", name="Assessment and sign-off").click()
+    elif name in STEPS:
+        page.get_by_test_id("stTopNavLink").filter(has_text=STEPS[name]).click()
+    else:
+        page.get_by_test_id("stTopNavSection").click()
+        page.get_by_role("link", name=name, exact=True).click()
+    address = {"Merge": "", "Report": "report"}.get(name, name.lower())
+    expect(page).to_have_url(re.compile(f"/{address}(\\?.*)?$"))
     settle(page)
-    assert clipped(page) == []
+    assert not check or clipped(page) == []
 
 
 def clipped(page):
@@ -89,3 +104,28 @@ def clipped(page):
 
 def tile(page, name):
     return page.locator(f"[data-tile={name}]")
+
+
+def upload(page, files, box=0):
+    page.locator("input[type=file]").nth(box).set_input_files(files)
+
+
+def cell(page, row, column):
+    return page.get_by_label(f"{column}, row {row + 1}", exact=True)
+
+
+def type_cell(page, row, column, text):
+    cell(page, row, column).fill(text)
+    page.keyboard.press("Enter")
+    settle(page)
+
+
+def delete_row(page, row):
+    page.get_by_label(f"Delete row {row + 1}", exact=True).click()
+    settle(page)
+
+
+def workspace_of(page, home):
+    """What is saved for this browser."""
+    [token] = (c["value"] for c in page.context.cookies() if c["name"] == "dpmerge_workspace")
+    return store.read_state(home / "workspaces" / token / store.STATE_FILE, "the workspace")

@@ -8,6 +8,7 @@ import streamlit as st
 
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.ledger import commands, planning
+from dpmerge_core.ledger.charges import Charge
 from dpmerge_core.ledger.dataset import Dataset
 from dpmerge_core.ledger.store import Ledger
 from dpmerge_core.portfolio.units import same_unit
@@ -17,11 +18,19 @@ from dpmerge_ui.shell import words
 _SAMPLINGS = ("poisson", "shuffle", "full")
 
 
+def _form(name: str) -> Any:
+    """Each entry gets a new form, so that a second click finds no button."""
+    return st.form(f"{name}:{st.session_state.get('ledger_round', 0)}", border=False)
+
+
 def _submitted(label: str, enter: Callable[[], object]) -> None:
     if st.form_submit_button(label, type="primary"):
+        # Before the entry: a second click interrupts this run at the next call to Streamlit.
+        st.session_state["ledger_round"] = st.session_state.get("ledger_round", 0) + 1
         try:
             enter()
         except InputError as error:
+            st.session_state["ledger_round"] -= 1
             words.fail([str(error)])
         else:
             st.rerun()
@@ -90,7 +99,7 @@ def planner(ledger: Ledger, dataset: Dataset, like: Run | None) -> None:
 
 def budget_form(ledger: Ledger, name: str, dataset: Dataset | None, unit: str) -> None:
     old = dataset.budget if dataset else None
-    with st.form(f"budget:{name}", border=False):
+    with _form(f"budget:{name}"):
         with st.container(horizontal=True):
             epsilon = st.number_input(
                 "Budget ε", 0.0, None, old.epsilon if old else 3.0, format="%g"
@@ -118,6 +127,12 @@ def budget_form(ledger: Ledger, name: str, dataset: Dataset | None, unit: str) -
                 )
             )
         reason = st.text_input("Why it changes") if old else None
+        if old and dataset and dataset.charges:
+            words.warn([
+                "Spending has begun. A budget that is changed in response to the results is no "
+                "strict guarantee, and the log will say so. One that is too small for what was "
+                "released ends the guarantee."
+            ])  # fmt: skip
         listed = [part for part in parts.split(";") if part.strip()]
         _submitted(
             "Change the budget" if old else "Register the budget",
@@ -135,9 +150,9 @@ def budget_form(ledger: Ledger, name: str, dataset: Dataset | None, unit: str) -
 
 
 def outside_form(ledger: Ledger, dataset: Dataset) -> None:
-    with st.form(f"outside:{dataset.name}", border=False):
+    with _form(f"outside:{dataset.name}"):
         note = st.text_input("What was released")
-        run = _run_inputs(f"outside:{dataset.name}", None)
+        run = _run_inputs(f"outside:{dataset.name}:{len(dataset.entries)}", None)
         st.caption("Or, if its steps are not known, its guarantee:")
         with st.container(horizontal=True):
             claim = {
@@ -154,21 +169,28 @@ def outside_form(ledger: Ledger, dataset: Dataset) -> None:
             given["records_per_person"] = st.number_input(
                 "Records a person (1 if the figure is for a person)", 1, 10_000, None
             )
-        _submitted(
-            "Record it",
-            lambda: commands.add_outside(
-                ledger,
-                dataset.name,
-                planning.run_from("The outside release", **given),
-                note=note,
-                parts=parts,
-                per_person=bool(given.get("records_per_person")),
-            ),
-        )
+        accepted = bool(dataset.budget) and st.checkbox("Record it even if it passes the budget")
+
+        def enter() -> None:
+            run = planning.run_from("The outside release", **given)
+            charge = Charge(((run,),), (1.0,), {run.key: parts})
+            if not (accepted or all(one.allows(charge) for one in dataset.accounts.values())):
+                raise InputError(
+                    "This would put the dataset over its budget, and end the guarantee for its "
+                    "total. If the release has happened, tick the box and record it all the same."
+                    + " One that is known only by an (ε, δ) always does."
+                    * bool(run.claim)
+                )
+            per_person = bool(given.get("records_per_person"))
+            commands.add_outside(
+                ledger, dataset.name, run, note=note, parts=parts, per_person=per_person
+            )
+
+        _submitted("Record it", enter)
 
 
 def correction_form(ledger: Ledger, dataset: Dataset) -> None:
-    with st.form(f"correction:{dataset.name}", border=False):
+    with _form(f"correction:{dataset.name}"):
         number = st.selectbox("Entry", [entry.number for entry in reversed(dataset.entries)])
         reason = st.text_input("What is wrong with it")
         void = st.checkbox(

@@ -10,10 +10,19 @@ import streamlit as st
 
 from dpmerge_core.common.display import show_spent
 from dpmerge_core.common.errors import InputError
-from dpmerge_core.ledger import log
+from dpmerge_core.ledger import answers, log
 from dpmerge_core.ledger.dataset import Dataset
 from dpmerge_core.ledger.store import Ledger
 from dpmerge_ui.shell import plots, words
+
+
+def questions(dataset: Dataset) -> None:
+    for question, answer in (
+        ("What may I tell legal?", answers.promise(dataset)),
+        ("What can I still release?", answers.room(dataset)),
+    ):
+        st.subheader(question, anchor=False)
+        st.markdown(words.plain(answer))
 
 
 def spent(dataset: Dataset) -> None:

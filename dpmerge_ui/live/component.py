@@ -1,4 +1,4 @@
-"""Mounts the sliders, the tiles and the plot. They share one state in the browser."""
+"""Mounts the sliders, the tiles, the plot and the tables that are typed in."""
 
 import hashlib
 from collections.abc import Callable

@@ -1,27 +1,30 @@
 """What the sliders and tiles show for a merge, as plain text. A drag and a rerun both use it."""
 
 import hashlib
+from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Any, Self
 
 from dpmerge_core.accounting.figures import EpsilonBounds
 from dpmerge_core.common.display import listing, show_epsilon, show_share
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.workspace import Settings
 from dpmerge_core.frontier import retraining
-from dpmerge_core.ledger.state import LedgerState
+from dpmerge_core.ledger.store import Ledger
 from dpmerge_core.merging.certified import own_figure
 from dpmerge_core.merging.evaluation import STEPWISE_CAVEAT, best_single, evaluate, score_of
 from dpmerge_core.merging.merge import Merge
 from dpmerge_core.portfolio.evidence import WORDS
-from dpmerge_core.portfolio.model import Model, Portfolio
+from dpmerge_core.portfolio.model import Model
 from dpmerge_core.portfolio.series import Series
-from dpmerge_core.release.decision import Decision, decide
+from dpmerge_core.release.decision import Decision, Request, decide, only_one_of
 from dpmerge_core.report import risks
+from dpmerge_core.report.assessment import counts_tuning
 from dpmerge_core.scoring import Unscorable, scores
 from dpmerge_core.scoring.scorer import Scorer
 from dpmerge_core.workspace import weights
 from dpmerge_core.workspace.sliders import Sliders
+from dpmerge_core.workspace.store import Workspace
 
 EPSILON_HELP = (
     "ε (epsilon) limits how much any one record can affect the model. Smaller is more private. "
@@ -34,6 +37,19 @@ _DRAWN_BEFORE = (
 _AWAITED, _ESTIMATED, _EXACT = range(3)
 
 Tile = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class View:
+    """What the figures depend on besides the merge and its settings."""
+
+    ledger: Ledger
+    all_in: bool
+    presenting: bool
+
+    @classmethod
+    def of(cls, space: Workspace) -> Self:
+        return cls(space.ledger, counts_tuning(space.state.assessment), space.state.presenting)
 
 
 def both(figure: EpsilonBounds) -> str:
@@ -74,19 +90,21 @@ def _cut(view: Sliders, run: Series) -> dict[str, Any]:
 
 
 def reading(
-    scorer: Scorer, settings: Settings, ledger: LedgerState, effort: str = "quick"
+    scorer: Scorer, settings: Settings, view: View, effort: str = "quick"
 ) -> dict[str, Any]:
     """`effort` is what a slow network's score may cost: 'quick', 'estimate' or 'exact'."""
-    portfolio, delta = scorer.portfolio, settings.delta
+    portfolio, delta, ledger = scorer.portfolio, settings.delta, view.ledger.read()
     merge = weights.merge_from(settings, portfolio)
-    facts = (id(scorer), merge, settings.target, delta, settings.basis, len(ledger.facts))
+    facts = (id(scorer), merge, settings.target, delta, settings.basis, len(ledger.facts), view)
     key = hashlib.sha256(repr(facts).encode()).hexdigest()
     found = {"key": key, "method": settings.method, "target": settings.target}
     try:
         if merge is None:
             raise InputError("Tick at least one model.")
         # Without the validation data, whose score may have to wait.
-        decision = decide(evaluate(portfolio, merge, delta=delta), ledger)
+        decision = decide(
+            evaluate(portfolio, merge, delta=delta), ledger, Request(all_in=view.all_in)
+        )
     except InputError as error:
         tiles = {
             "certified": "Certified privacy",
@@ -99,7 +117,7 @@ def reading(
     lottery, repeated = decision.proposed.is_lottery, decision.draw.repeated
     plotted = stepwise if settings.basis == "stepwise" and stepwise.finite else certified
     rank, score = _score(scorer, merge, settings, lottery, effort)
-    side = _worst_outcome(portfolio, merge, delta) if lottery else _stepwise(stepwise, settings)
+    side = _outcome(decision, settings) if lottery else _stepwise(stepwise, settings, view)
     # The step-wise estimate is for averages of separate runs. Here it has nothing to add.
     with_run = any(row.is_run for row in portfolio.by_series(merge.chosen(portfolio)[0]))
     if with_run and not lottery and settings.basis == "certified":
@@ -107,14 +125,14 @@ def reading(
     return {
         **found,
         "rank": rank,
-        "certified": _certified(decision, settings),
+        "certified": _certified(decision, settings, view),
         "score": score,
         "side": side,
         "across": plotted.epsilon if certified.finite else None,
-        "sentence": _DRAWN_BEFORE * repeated + risks.of_merge(portfolio, *decision.covered).sentence
-        if certified.finite
-        else _why_no_figure(portfolio, certified, settings),
-        "failed": not certified.finite,
+        "sentence": _DRAWN_BEFORE * repeated + risks.to_sign(decision).sentence
+        if decision.to_sign.finite
+        else _why_no_figure(decision, settings),
+        "failed": not decision.to_sign.finite,
     }
 
 
@@ -131,18 +149,24 @@ def _tile(
     }
 
 
-def _certified(decision: Decision, settings: Settings) -> Tile:
-    figure, proposed = decision.figure, decision.proposed
+def _certified(decision: Decision, settings: Settings, view: View) -> Tile:
+    figure, proposed = decision.to_sign, decision.proposed
     lottery = proposed.is_lottery and not decision.draw.repeated
-    label = f"Certified privacy{' of the draw' * lottery}, for one {proposed.portfolio.protected}"
+    what = "All-in privacy" if view.all_in else f"Certified privacy{' of the draw' * lottery}"
+    label = f"{what}, for one {proposed.portfolio.protected}"
     if figure.epsilon is None:
         return _tile(label, EPSILON_HELP, "No guarantee")
     within, (evidence, meaning) = figure.within(settings.target), WORDS[proposed.evidence]
+    how = f"{both(figure)} · at δ = {settings.delta:g}"
+    foot = [how] * (not view.presenting)
+    if view.all_in:
+        alone = show_epsilon(decision.figure.epsilon)
+        foot = [f"Your policy counts every model. This merge alone: ε {alone}"]
     return _tile(
         label,
-        f"{EPSILON_HELP} {meaning}",
+        f"{EPSILON_HELP} Here: {how}. {meaning}",
         f"ε {show_epsilon(figure.epsilon)}",
-        f"{both(figure)} · at δ = {settings.delta:g}\nEvidence: {evidence}",
+        "\n".join([*foot, f"Evidence: {evidence}"]),
         f"{'✓ within' if within else '✗ over'} {settings.target:g}",
         "good" if within else "bad",
     )
@@ -185,15 +209,15 @@ def _score(
     return _EXACT, _tile(label, help, metric.show(score.value), foot) | {"height": score.value}
 
 
-def _stepwise(figure: EpsilonBounds, settings: Settings) -> Tile:
+def _stepwise(figure: EpsilonBounds, settings: Settings, view: View) -> Tile:
     label, help = "Step-wise estimate", f"{STEPWISE_CAVEAT} Quote the certified ε."
     # A presentation leaves it out, unless the plot shows it.
     tone = "technical" if settings.basis == "certified" else ""
     if figure.epsilon is None:
-        return _tile(label, help, "", f"Not available. {figure.note}", tone=tone)
-    return _tile(
-        label, help, f"ε {show_epsilon(figure.epsilon)}", both(figure), "· not a guarantee", tone
-    )
+        why = figure.note * (not view.presenting)
+        return _tile(label, help, "", f"Not available. {why}", tone=tone)
+    foot = both(figure) * (not view.presenting)
+    return _tile(label, help, f"ε {show_epsilon(figure.epsilon)}", foot, "· not a guarantee", tone)
 
 
 def _retraining(scorer: Scorer, settings: Settings) -> Tile | None:
@@ -208,27 +232,36 @@ def _retraining(scorer: Scorer, settings: Settings) -> Tile | None:
     return _tile(f"Retraining at ε {settings.target:g}", help, value, foot, "· an estimate")
 
 
-def _worst_outcome(portfolio: Portfolio, merge: Merge, delta: float) -> Tile:
-    models, chances = merge.chosen(portfolio)
+def _outcome(decision: Decision, settings: Settings) -> Tile:
+    """The least private one, until the draw is made."""
+    delta, (models, chances) = (
+        settings.delta,
+        decision.proposed.merge.chosen(decision.proposed.portfolio),
+    )
     own = [own_figure(model, delta).epsilon for model in models]
     at = max(range(len(own)), key=lambda i: float("inf") if own[i] is None else own[i] or 0.0)
     help = (
         "The certified ε describes the draw. The file that you ship is one of the inputs, with "
         "that model's own ε. A step-wise estimate applies only to averaging."
     )
+    if decision.draw.drawn:
+        [model] = decision.draw.drawn.models
+        figure = own_figure(model, delta)
+        within = figure.within(settings.target)
+        verdict = f"{'✓ within' if within else '✗ over'} {settings.target:g}"
+        value, foot = f"ε {show_epsilon(figure.epsilon)}", f"It picked {model.name}."
+        return _tile("The draw was made", help, value, foot, verdict, "good" if within else "bad")
     foot = f"If {models[at].name} is drawn: a chance of {show_share(chances[at])}"
     return _tile("Least private outcome", help, f"ε {show_epsilon(own[at])}", foot)
 
 
-def _why_no_figure(portfolio: Portfolio, certified: EpsilonBounds, settings: Settings) -> str:
+def _why_no_figure(decision: Decision, settings: Settings) -> str:
     def fits(model: Model) -> bool:
         return own_figure(model, settings.delta).within(settings.target)
 
-    counts = {row: row.count_within(fits) for row in portfolio.series}
+    if decision.request.all_in:
+        return f"Your policy counts every model here. {decision.to_sign.note}"
+    counts = {row: row.count_within(fits) for row in decision.proposed.portfolio.series}
     usable = [row.models[count - 1].name for row, count in counts.items() if count]
-    instead = (
-        f"You can still ship {listing(usable)} unmerged"
-        if usable
-        else "No single model is within the target either"
-    )
-    return f"{certified.note} {instead}."
+    instead = only_one_of(usable) if usable else "No single model is within the target either."
+    return f"{decision.figure.note} {instead}"

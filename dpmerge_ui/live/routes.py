@@ -18,7 +18,6 @@ from starlette.staticfiles import StaticFiles
 
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.workspace import Settings, Share
-from dpmerge_core.ledger.store import Ledger
 from dpmerge_core.scoring.scorer import Scorer
 from dpmerge_core.workspace import weights
 from dpmerge_core.workspace.sliders import Sliders
@@ -35,7 +34,7 @@ class Session:
     source: str
     scorer: Scorer
     settings: Settings
-    ledger: Ledger
+    view: readout.View
 
 
 class Move(pydantic.BaseModel):
@@ -85,7 +84,7 @@ def _settings_after(move: Move, session: Session) -> Settings:
     [row] = portfolio.by_series([portfolio.models[move.index]])
     sliders = Sliders(session.scorer, settings)
     if move.target is not None:
-        sliders.aim(move.target, session.ledger.read())
+        sliders.aim(move.target, session.view.ledger.read())
     elif move.lock is not None:
         sliders.lock(row, move.lock)
     elif move.tick is not None:
@@ -116,13 +115,13 @@ def _move(move: Move, session: Session) -> dict[str, Any]:
     return {
         "stamp": time.time(),
         **readout.sliders(session.scorer, settings),
-        "reading": readout.reading(session.scorer, settings, session.ledger.read()),
+        "reading": readout.reading(session.scorer, settings, session.view),
     }
 
 
 def _estimate(move: Move, session: Session) -> dict[str, Any]:
     return readout.reading(
-        session.scorer, _settings_after(move, session), session.ledger.read(), effort="estimate"
+        session.scorer, _settings_after(move, session), session.view, effort="estimate"
     )
 
 

@@ -12,13 +12,13 @@ from dpmerge_ui.shell import words
 
 
 def tiles(space: Workspace, scorer: Scorer, settings: Settings, effort: str) -> None:
-    reading = readout.reading(scorer, settings, space.ledger.read(), effort)
+    reading = readout.reading(scorer, settings, readout.View.of(space), effort)
     component.mount("tiles", {"stamp": space.read_at, "reading": reading})
 
 
 def refine(space: Workspace, scorer: Scorer, settings: Settings) -> None:
     """Replaces an estimated score. The sliders work meanwhile, since they need no rerun."""
-    reading = readout.reading(scorer, settings, space.ledger.read(), "exact")
+    reading = readout.reading(scorer, settings, readout.View.of(space), "exact")
     component.mount("exact", {"stamp": space.read_at, "reading": reading})
 
 

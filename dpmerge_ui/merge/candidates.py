@@ -25,7 +25,7 @@ def pinned(space: Workspace, loaded: Loaded, settings: Settings) -> dict[str, Ev
     }
 
 
-def _edit(settings: Settings, change: Any, *arguments: object) -> None:
+def edit(settings: Settings, change: Any, *arguments: object) -> None:
     with state.editing() as space:
         change(controls.stored(space, settings), *arguments)
 
@@ -34,8 +34,9 @@ def plot(
     space: Workspace, loaded: Loaded, settings: Settings, evaluation: Evaluation | None, height: int
 ) -> None:
     figure = pareto.figure(
-        loaded.scorer, settings, evaluation, pinned(space, loaded, settings), space.ledger.read()
-    )
+        loaded.scorer, settings, evaluation, pinned(space, loaded, settings), space.ledger.read(),
+        with_rdp=not space.state.presenting,
+    )  # fmt: skip
     if figure is None:
         st.info(
             "The plot needs scores. Add validation data, or an accuracy column, on the Models page."
@@ -46,7 +47,7 @@ def plot(
         if point:
             method, shares = json.loads(point)
             each = [shares.get(str(at), 0.0) for at in range(len(loaded.portfolio.models))]
-            _edit(settings, weights.load, Merge(method or settings.method, each), loaded.portfolio)
+            edit(settings, weights.load, Merge(method or settings.method, each), loaded.portfolio)
 
     data = {
         "figure": figure.to_json(),
@@ -64,7 +65,7 @@ def pin_button(loaded: Loaded, settings: Settings) -> None:
         "Pin",
         icon=":material/keep:",
         help="Keep this merge on the plot, and compare it in a table below.",
-        on_click=_edit,
+        on_click=edit,
         args=(settings, pins.add, loaded.portfolio),
         disabled=len(settings.pins) >= pins.MOST,
     )
@@ -104,19 +105,25 @@ def comparison(space: Workspace, loaded: Loaded, settings: Settings) -> None:
             f"{show_epsilon(one.stepwise.epsilon)} | {score or 'n/a'} |"
         )
     st.markdown("\n".join(lines))
-    with st.container(horizontal=True, gap="xsmall"):
-        for name, one in found.items():
-            st.button(
-                f"Load {words.plain(name)}",
-                on_click=_edit,
-                args=(settings, weights.load, one.merge, loaded.portfolio),
-            )
-        for pin in settings.pins:
-            st.button(
-                f"Unpin {words.plain(pin.name)}",
-                type="tertiary",
-                on_click=_edit,
-                args=(settings, pins.remove, pin.name),
-            )
+    for pin in settings.pins:
+        _pin_controls(loaded, settings, pin.name, found.get(pin.name))
     if gone := [pin.name for pin in settings.pins if pin.name not in found]:
         st.caption(words.plain(f"Not shown, since its models have changed: {', '.join(gone)}."))
+
+
+def _pin_controls(loaded: Loaded, settings: Settings, name: str, one: Evaluation | None) -> None:
+    def rename(space: Workspace, new: str) -> None:
+        pins.rename(controls.stored(space, settings), name, new)
+
+    with st.container(horizontal=True, vertical_alignment="center", gap="xsmall"):
+        st.text_input(
+            "The pin's name", max_chars=80, width=360, label_visibility="collapsed",
+            icon=":material/edit:", **state.bound(f"pin:{name}", name, rename),
+        )  # fmt: skip
+        if one:
+            arguments = (settings, weights.load, one.merge, loaded.portfolio)
+            st.button("Load", key=f"load:{name}", on_click=edit, args=arguments)
+        st.button(
+            "Unpin", key=f"unpin:{name}", type="tertiary", on_click=edit,
+            args=(settings, pins.remove, name),
+        )  # fmt: skip

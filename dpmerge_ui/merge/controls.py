@@ -121,7 +121,7 @@ def advice(loaded: Loaded, settings: Settings) -> None:
     runs = [row for row in loaded.portfolio.series if row.is_run]
     if about == _about(loaded, settings):
         icon = ":blue[:material/lightbulb:]" if solution.reachable else ":red[:material/block:]"
-        said = solution.summary if solution.reachable else solution.message
+        said = solution.summary if solution.reachable or words.presenting() else solution.message
         st.markdown(f"{icon} :small[{words.plain(said)}]")
         _offer_plan(solution)
     elif settings.method == "rs":
@@ -138,7 +138,7 @@ def _offer_plan(solution: Solution) -> None:
         return
     plan = dict((again and again.plan) or {})
     low, high = plan.pop("epsilon", (solution.limit / 2, solution.limit * 2))
-    if isinstance(solution.measure, Epsilon) and low > 0:
+    if isinstance(solution.measure, Epsilon) and low > 0 and not words.presenting():
         known = {"low": low, "high": high, **plan}
         st.page_link(
             "pages/plan.py",
@@ -149,7 +149,7 @@ def _offer_plan(solution: Solution) -> None:
 
 def sliders(space: Workspace, loaded: Loaded, settings: Settings) -> None:
     session = routes.Session(
-        space.folder.name, space.state.source, loaded.scorer, settings, space.ledger
+        space.folder.name, space.state.source, loaded.scorer, settings, readout.View.of(space)
     )
     token = st.session_state["live_token"] = routes.register(
         st.session_state.get("live_token"), session

@@ -48,6 +48,8 @@ def figure(
     evaluation: Evaluation | None,
     pins: Mapping[str, Evaluation],
     ledger: LedgerState,
+    *,
+    with_rdp: bool = True,
 ) -> go.Figure | None:
     """None where no model has both an ε and a score."""
     delta, basis = settings.delta, settings.basis
@@ -62,7 +64,7 @@ def figure(
         rs=draws.caveat(scorer.portfolio, picks, ledger),
     )
     in_use = _in_use(lines, settings)
-    dashed = _by_rdp(scorer, in_use, settings) if in_use else None
+    dashed = _by_rdp(scorer, in_use, settings) if in_use and with_rdp else None
     drawn = [*lines, *filter(None, [dashed])]
     star = _point(evaluation, basis) if evaluation else None
     pinned = {name: point for name, one in pins.items() if (point := _point(one, basis))}
@@ -78,6 +80,7 @@ def figure(
     for line in sorted(lines, key=lambda line: line.kind != "rs"):
         _curve(plot, frame, scorer, line, caveats[line.kind])
     _markers(plot, frame, scorer, singles, {"size": 10, "color": _INK})
+    plot.data[-1].meta = "models"
     inputs = [(p.merge.chosen(scorer.portfolio)[0][0].name, p.price, p.score) for p in singles]
     taken = name_models(plot, frame, inputs, _INK)
     taken += [(frame.across(star.price) - 0.06, frame.up(star.score) + 0.05)] if star else []
@@ -95,7 +98,7 @@ def figure(
             frame,
             point.price,
             point.score,
-            html.escape(name),
+            shortened(name),
             _INK,
             xanchor="left",
             yanchor="top",

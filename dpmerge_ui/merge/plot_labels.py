@@ -8,6 +8,7 @@ from itertools import product
 
 import plotly.graph_objects as go
 
+from dpmerge_core.common import display
 from dpmerge_core.common.display import listing
 from dpmerge_core.scoring.metrics import Metric
 
@@ -62,7 +63,7 @@ def label(
 
 
 def shortened(name: str) -> str:
-    return html.escape(name if len(name) <= 24 else name[:23] + "…", quote=False)
+    return html.escape(display.shortened(name), quote=False)
 
 
 def name_models(

@@ -7,7 +7,7 @@ import streamlit as st
 
 from dpmerge_core.accounting import figures
 from dpmerge_core.common import progress
-from dpmerge_core.common.display import show_epsilon
+from dpmerge_core.common.display import shortened, show_epsilon
 from dpmerge_core.merging.certified import own_figure
 from dpmerge_core.portfolio import federated
 from dpmerge_core.portfolio.model import Model, Portfolio
@@ -27,10 +27,12 @@ def _label(model: Model, delta: float) -> str:
     true = show_epsilon(own_figure(model, delta).epsilon)
     if model.run is None:
         return _quoted(
-            model.name[:40], f"an export: ε {true}" if model.steps else "public data: ε 0"
+            shortened(model.name, 40), f"an export: ε {true}" if model.steps else "public data: ε 0"
         )
     own = show_epsilon(figures.of_steps((model.run,), delta).epsilon)
-    return _quoted(model.name[:40], f"ε {true}" if own == true else f"own ε {own}, true ε {true}")
+    return _quoted(
+        shortened(model.name, 40), f"ε {true}" if own == true else f"own ε {own}, true ε {true}"
+    )
 
 
 def _shown(portfolio: Portfolio) -> list[Model]:
@@ -61,7 +63,7 @@ def tree(portfolio: Portfolio, delta: float) -> None:
         return
     labels = {model.name: _label(model, delta) for model in _shown(portfolio)}
     labels |= {
-        parent: _quoted(parent[:40], "a dpmerge export")
+        parent: _quoted(shortened(parent, 40), "a dpmerge export")
         for parent, _, _ in links
         if parent not in labels
     }
@@ -69,8 +71,10 @@ def tree(portfolio: Portfolio, delta: float) -> None:
     lines = [
         "rankdir=LR",
         "bgcolor=transparent",
-        'node [shape=box, style=rounded, fontname="sans-serif", fontsize=11]',
-        'edge [fontname="sans-serif", fontsize=10]',
+        # These colours read on a light page and on a dark one.
+        'node [shape=box, style="rounded,filled", fillcolor="#E8F1F8", fontcolor="#262730", '
+        'color="#808495", fontname="sans-serif", fontsize=11]',
+        'edge [color="#808495", fontcolor="#808495", fontname="sans-serif", fontsize=10]',
     ]
     lines += [f"{ids[name]} [label={label}]" for name, label in labels.items()]
     lines += [

@@ -54,6 +54,19 @@ def _undo() -> None:
         space.undo()
 
 
+def _remove_sidecar(name: str) -> None:
+    with state.editing() as space:
+        space.remove_sidecar(name)
+
+
+def _sidecars(space: Workspace) -> None:
+    if names := list(space.sidecars()):
+        with st.popover("Sidecars", type="tertiary"):
+            st.caption("These count besides the table. To correct one, upload it again.")
+            name = st.selectbox("Sidecar", names, width=320)
+            st.button("Remove it", icon=":material/delete:", on_click=_remove_sidecar, args=(name,))
+
+
 def editor(space: Workspace) -> None:
     slot = st.container()
     with st.container(horizontal=True, vertical_alignment="center"):
@@ -64,21 +77,24 @@ def editor(space: Workspace) -> None:
             "Undo", icon=":material/undo:", type="tertiary", on_click=_undo,
             disabled=space.state.previous_rows is None,
         )  # fmt: skip
+        _sidecars(space)
     # A seed is a secret, so the columns that can hold one show only on request.
     filled = {name for row in space.state.rows for name in row.cells} - {"seed", "other_settings"}
     shown = [
         *_USUAL,
         *(name for name in COLUMNS if name not in _USUAL and (everything or name in filled)),
     ]
-    config = {name: st.column_config.TextColumn(help=_USUAL.get(name)) for name in shown}
+    columns = {name: (name, _USUAL.get(name, "")) for name in shown}
     with slot:
-        editors.table(space, "models", config, _cells, _store)
+        editors.table(space, "models", columns, _cells, _store)
 
 
 def summary(loaded: Loaded, delta: float) -> None:
     singles, metric = loaded.scorer.singles(), loaded.scorer.metric
     heading = f"| Model | ε by PLD | ε by RDP | {metric.title} (95% interval) | Training |"
     lines = [heading, "|---|--:|--:|--:|---|"]
+    if words.presenting():
+        lines = [f"| Model | ε | {metric.title} (95% interval) |", "|---|--:|--:|"]
     for model, name in _listed(loaded.portfolio).items():
         figure, score = own_figure(model, delta), singles.get(model)
         accuracy = "n/a"
@@ -91,8 +107,12 @@ def summary(loaded: Loaded, delta: float) -> None:
             accuracy,
             words.plain(_training(model)),
         ]
+        if words.presenting():
+            cells = [name, show_epsilon(figure.epsilon), accuracy]
         lines.append(f"| {' | '.join(cells)} |")
     st.markdown("\n".join(lines))
+    if words.presenting():
+        return
     st.caption(
         words.plain(
             f"For one {loaded.portfolio.protected}, at δ = {delta:g}, rounded up, with all "

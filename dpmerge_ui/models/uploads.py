@@ -54,8 +54,10 @@ def validation_uploader(space: Workspace) -> None:
                 st.spinner("Reading the data…"),
                 intake.staged(space, [(file.name, file)]) as stage,
             ):
+                earlier = space.state.validation_file
                 copying.set_validation(space, next(p for p in stage.rglob("*") if p.is_file()))
-            report = intake.Report(added=[file.name])
+            note = f"This replaced the earlier {earlier}. Undo reverses it."
+            report = intake.Report(added=[file.name], notes=[note] * bool(earlier))
         except InputError as error:
             report = intake.Report(errors=[str(error)])
         _finish(report)

@@ -1,4 +1,4 @@
-"""The Report page's questions and tables. Each answer is saved as it is given."""
+"""The Report page's questions. Each answer is saved as it is given."""
 
 from contextlib import suppress
 from datetime import date
@@ -7,19 +7,23 @@ from typing import Any
 import streamlit as st
 
 from dpmerge_core.common.errors import InputError
-from dpmerge_core.formats.assessment import LONGEST_ANSWER, Action, RegisteredRisk
-from dpmerge_core.report import assessment
+from dpmerge_core.formats.assessment import LONGEST_ANSWER
 from dpmerge_core.report.assessment import Question
+from dpmerge_core.report.guidance import GUIDANCE
 from dpmerge_core.workspace.store import Workspace
-from dpmerge_ui.shell import editors, state, words
+from dpmerge_ui.shell import state
 
 _SIGNING = ("decision", "signatory", "signed_on")
 
 
 def ask(space: Workspace, question: Question, known: dict[str, str], headline: str) -> None:
-    key, label = question.key, words.plain(question.text)
+    key, label = question.key, question.text
+    meaning, example = GUIDANCE[key]
+    help = f"{meaning}\n\nFor example: {example}"
     if key in known:
-        st.markdown(f":small[{label}]  \n**{known[key]}** :gray[:small[from the metadata]]")
+        st.markdown(
+            f":small[{label}]  \n**{known[key]}** :gray[:small[from the metadata]]", help=help
+        )
         return
 
     def change(space: Workspace, answer: object) -> None:
@@ -33,7 +37,7 @@ def ask(space: Workspace, question: Question, known: dict[str, str], headline: s
             space.state.assessment.signed_for[key] = headline
 
     def tied(value: object) -> dict[str, Any]:
-        return state.bound(f"answer:{space.state.source}:{key}", value, change)
+        return {"help": help, **state.bound(f"answer:{space.state.source}:{key}", value, change)}
 
     answer = space.state.assessment.answers.get(key, "")
     if space.state.assessment.signed_for.get(key, headline) != headline:
@@ -46,63 +50,6 @@ def ask(space: Workspace, question: Question, known: dict[str, str], headline: s
             day = date.fromisoformat(answer)
         st.date_input(label, None, date.min, date.max, format="YYYY-MM-DD", width=200, **tied(day))
     elif question.kind == "short":
-        st.text_input(label, **tied(answer))
+        st.text_input(label, placeholder=f"e.g. {example}", **tied(answer))
     else:
-        st.text_area(label, height="content", **tied(answer))
-
-
-def _edit(space: Workspace, name: str, kind: type, config: dict[str, Any]) -> None:
-    def read(space: Workspace) -> editors.Rows:
-        rows = getattr(space.state.assessment, name)
-        return {row.id: editors.filled({key: getattr(row, key) for key in config}) for row in rows}
-
-    def write(space: Workspace, rows: editors.Rows) -> None:
-        setattr(space.state.assessment, name, [kind(**row, id=key) for key, row in rows.items()])
-
-    editors.table(space, f"{name}:{space.state.source}", config, read, write)
-
-
-def risks_and_actions(space: Workspace) -> None:
-    columns = st.column_config
-    st.markdown(
-        "**Risks to people.** Click the empty row to add one, such as 'someone learns that a "
-        "person took part'."
-    )
-    _edit(
-        space,
-        "risks",
-        RegisteredRisk,
-        {
-            "risk": columns.TextColumn("Risk", width="medium"),
-            "likelihood": columns.SelectboxColumn("Likelihood", options=assessment.LIKELIHOODS),
-            "severity": columns.SelectboxColumn("Severity", options=assessment.SEVERITIES),
-            "measures": columns.TextColumn("Measures", width="medium"),
-            "likelihood_after": columns.SelectboxColumn(
-                "Likelihood after", options=assessment.LIKELIHOODS
-            ),
-            "severity_after": columns.SelectboxColumn(
-                "Severity after", options=assessment.SEVERITIES
-            ),
-        },
-    )
-    if listed := space.state.assessment.risks:
-        levels = [
-            [
-                r.risk,
-                assessment.level(r.likelihood, r.severity) or "Open",
-                assessment.level(r.likelihood_after, r.severity_after) or "Open",
-            ]
-            for r in listed
-        ]
-        words.table(["Likelihood × severity", "Before measures", "After"], levels)
-    st.markdown("**Actions**")
-    _edit(
-        space,
-        "actions",
-        Action,
-        {
-            "action": columns.TextColumn("Action", width="large"),
-            "owner": columns.TextColumn("Owner"),
-            "due": columns.TextColumn("Due"),
-        },
-    )
+        st.text_area(label, height="content", placeholder=f"e.g. {example}", **tied(answer))

@@ -6,9 +6,12 @@ import plotly.graph_objects as go
 import streamlit as st
 
 from dpmerge_core.accounting import risk
+from dpmerge_core.common.display import quoted
+from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.assessment import Baseline
 from dpmerge_core.report import charts, comparison, risks
 from dpmerge_core.report.risks import Risk
+from dpmerge_core.workspace import weights
 from dpmerge_core.workspace.store import Workspace
 from dpmerge_ui.shell import editors, plots, state
 from dpmerge_ui.shell.proposal import Proposal
@@ -85,26 +88,21 @@ def baseline_editor(now: Proposal, compared: comparison.Comparison) -> None:
         f"{metric.title}{' in percent' * metric.percent}, on the same validation data."
     )
     columns = {f"group {at}": group for at, group in enumerate(compared.groups)}
-    config = {
-        "name": st.column_config.TextColumn("Baseline", max_chars=200),
-        "score": st.column_config.NumberColumn(
-            metric.title, min_value=0, max_value=scale if metric.sign > 0 else 1e12
-        ),
-        **{
-            key: st.column_config.NumberColumn(
-                g, min_value=0, max_value=100 if metric.sign > 0 else 1e12
-            )
-            for key, g in columns.items()
-        },
-    }
+    labels = {"name": "Baseline", "score": metric.title, **columns}
+
+    def number(text: str, label: str, unit: int) -> float:
+        value = weights.typed_number(text.removesuffix("%")) / unit
+        if not 0 <= value <= (1 if metric.sign > 0 else 1e12):
+            raise InputError(f"{quoted(text)} is no score for {label}, so it was not saved.")
+        return value
 
     def read(space: Workspace) -> editors.Rows:
         return {
             one.id: editors.filled({
                 "name": one.name,
-                "score": one.score and round(one.score * scale, 10),
+                "score": "" if one.score is None else f"{one.score * scale:.10g}",
                 **{
-                    key: round(one.groups[group] * group_scale, 10)
+                    key: f"{one.groups[group] * group_scale:.10g}"
                     for key, group in columns.items()
                     if group in one.groups
                 },
@@ -121,13 +119,13 @@ def baseline_editor(now: Proposal, compared: comparison.Comparison) -> None:
         space.state.assessment.baselines = [
             Baseline(
                 row.get("name", ""),
-                row["score"] / scale if "score" in row else None,
+                number(row["score"], metric.title, scale) if "score" in row else None,
                 hidden.get(at, {})
-                | {g: row[key] / group_scale for key, g in columns.items() if key in row},
+                | {g: number(row[key], g, group_scale) for key, g in columns.items() if key in row},
                 at,
             )
             for at, row in rows.items()
         ]
 
     name = f"baselines:{now.space.state.source}"
-    editors.table(now.space, name, config, read, write, numbers=["score", *columns])
+    editors.table(now.space, name, {key: (text, "") for key, text in labels.items()}, read, write)

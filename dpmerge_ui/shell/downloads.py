@@ -1,11 +1,11 @@
 """Large downloads, streamed from disk. Streamlit's own would hold three copies in memory."""
 
-import hmac
 import secrets
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import streamlit as st
 from cachetools import LRUCache
@@ -17,41 +17,55 @@ from starlette.routing import Route
 from dpmerge_core.common.errors import InputError
 from dpmerge_ui.live.component import ROOT
 
-_SECRET = secrets.token_bytes(32)
-
 
 @dataclass(frozen=True)
 class _Offer:
     file: Path
-    write: Callable[[Path], object] | None
+    write: Callable[[Path], object]
 
 
 _offers: LRUCache[str, _Offer] = LRUCache(256)
 _lock = threading.Lock()
 
 
-def button(label: str, file: Path, write: Callable[[Path], object] | None = None) -> None:
-    """With `write`, the file is made at the click, and removed once it is sent."""
-    token = hmac.new(_SECRET, bytes(file), "sha256").hexdigest()
+def _offered(file: Path, write: Callable[[Path], object]) -> str:
+    """Each offer has an address of its own, so that no tab gets another's file."""
+    token = secrets.token_hex(32)
     with _lock:
         _offers[token] = _Offer(file, write)
-    st.link_button(label, f"{ROOT}/download/{token}", type="primary", icon=":material/download:")
+    return f"{ROOT}/download/{token}"
+
+
+def button(label: str, file: Path, write: Callable[[Path], object]) -> None:
+    """The file is made at the click, and removed once it is sent."""
+    st.link_button(label, _offered(file, write), type="primary", icon=":material/download:")
+
+
+def after_saving(
+    label: str, file: Path, write: Callable[[Path], object],
+    kind: Literal["primary", "secondary", "tertiary"],
+) -> None:  # fmt: skip
+    """For pages that are typed on. The click reruns the page, which saves the last answer first."""
+    if st.button(label, type=kind, icon=":material/download:"):
+        link = f"{{href: '{_offered(file, write)}', download: ''}}"
+        start = f"Object.assign(document.createElement('a'), {link}).click()"
+        st.html(f"<script>{start}</script>", unsafe_allow_javascript=True, width="content")
+        st.toast("The download is being made.")
 
 
 def _send(request: Request) -> Response:
     with _lock:
         offer = _offers.get(request.path_params["token"])
-    if offer is None or not (offer.write or offer.file.exists()):
+    if offer is None:
         return PlainTextResponse("This download has expired. Reload dpmerge's page.", 404)
-    file, cleanup = offer.file, None
-    if offer.write:
-        file = file.with_stem(secrets.token_hex(8))
-        try:
-            offer.write(file)
-        except (InputError, OSError) as error:
-            file.unlink(missing_ok=True)
-            return PlainTextResponse(f"{offer.file.name} could not be written: {error}", 500)
-        cleanup = BackgroundTask(file.unlink, missing_ok=True)
+    file = offer.file.with_stem(secrets.token_hex(8))
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        offer.write(file)
+    except (InputError, OSError) as error:
+        file.unlink(missing_ok=True)
+        return PlainTextResponse(f"{offer.file.name} could not be written: {error}", 500)
+    cleanup = BackgroundTask(file.unlink, missing_ok=True)
     return FileResponse(
         file, filename=offer.file.name, headers={"Cache-Control": "no-store"}, background=cleanup
     )

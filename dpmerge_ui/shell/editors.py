@@ -1,71 +1,69 @@
-"""A table that the user edits. Each edit is applied to the latest saved rows, cell by cell."""
+"""A table that the user types in. An edit is one cell of one row, applied to the latest rows."""
 
-import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import pandas as pd
 import streamlit as st
 
-from dpmerge_core.workspace import changes
 from dpmerge_core.workspace.store import Workspace
+from dpmerge_ui.live import component
 from dpmerge_ui.shell import state
 
 # By row id, the cells that are filled.
-Rows = dict[str, dict[str, Any]]
+Rows = dict[str, dict[str, str]]
 
 
 @dataclass
-class _View:
-    """Streamlit's editor holds its edits relative to `start`, and drops them if that changes."""
-
-    start: Rows
-    shown: Rows
-    columns: Sequence[str]
-    key: str = field(default_factory=lambda: secrets.token_hex(8))
+class _Seen:
+    rows: Rows = field(default_factory=dict)
+    applied: int = 0  # the time of the last edit that was saved
 
 
 def table(
     space: Workspace,
     name: str,
-    config: dict[str, Any],
+    columns: Mapping[str, tuple[str, str]],
     read: Callable[[Workspace], Rows],
     write: Callable[[Workspace, Rows], None],
-    *,
-    numbers: Sequence[str] = (),
 ) -> None:
-    saved, columns = read(space), list(config)
-    view: _View | None = st.session_state.get(f"view:{name}")
-    if not (
-        view and view.key in st.session_state and (view.shown, view.columns) == (saved, columns)
-    ):
-        view = st.session_state[f"view:{name}"] = _View(saved, saved, columns)
+    """`columns` gives each one's label and help. A page has one such table at most."""
+    seen: _Seen = st.session_state.setdefault(f"table:{name}", _Seen())
 
-    def changed(view: _View) -> None:
-        before, view.shown = view.shown, _edited(view, st.session_state[view.key])
-        if before != view.shown:
+    def apply(edits: list[dict[str, Any]] | None) -> None:
+        if new := [edit for edit in edits or () if edit["at"] > seen.applied]:
             with state.editing() as latest:
-                write(latest, changes.applied(before, view.shown, read(latest)))
+                if (rows := _edited(read(latest), new, seen.rows, columns)) != read(latest):
+                    write(latest, rows)
+            seen.applied = new[-1]["at"]
 
-    kinds = {column: float if column in numbers else "string" for column in columns}
-    st.data_editor(
-        pd.DataFrame(list(view.start.values()), columns=columns).astype(kinds), key=view.key,
-        num_rows="dynamic", hide_index=True, column_config=config, placeholder="",
-        on_change=changed, args=(view,),
-    )  # fmt: skip
-
-
-def _edited(view: _View, edits: dict[str, Any]) -> Rows:
-    rows = {
-        key: cells | edits["edited_rows"].get(at, {})
-        for at, (key, cells) in enumerate(view.start.items())
-        if at not in edits["deleted_rows"]
+    # A rerun that was interrupted leaves its edits here.
+    before = seen.applied
+    apply(st.session_state.get("live-table", {}).get("edits"))
+    if seen.applied != before:
+        st.rerun()
+    rows = read(space)
+    seen.rows |= rows
+    data = {
+        "columns": [{"name": n, "label": label, "help": h} for n, (label, h) in columns.items()],
+        "rows": [[key, {n: row[n] for n in row if n in columns}] for key, row in rows.items()],
+        "applied": seen.applied,
     }
-    rows |= {f"{view.key}-{at}": cells for at, cells in enumerate(edits["added_rows"])}
-    return {key: cells for key, row in rows.items() if (cells := filled(row))}
+    component.mount("table", data, edits=apply)
 
 
-def filled(row: dict[str, Any]) -> dict[str, Any]:
-    cells = {key: value.strip() if isinstance(value, str) else value for key, value in row.items()}
-    return {key: value for key, value in cells.items() if value not in (None, "")}
+def _edited(
+    rows: Rows, edits: list[dict[str, Any]], seen: Rows, columns: Mapping[str, object]
+) -> Rows:
+    """Typing in a row that another tab has deleted brings it back."""
+    for edit in edits:
+        key, column = str(edit["row"]), edit["column"]
+        if column is None:
+            rows.pop(key, None)
+        elif column in columns:
+            rows[key] = filled(rows.get(key, seen.get(key, {})) | {column: str(edit["text"])})
+    return {key: cells for key, cells in rows.items() if cells}
+
+
+def filled(row: Mapping[str, str]) -> dict[str, str]:
+    return {column: text.strip() for column, text in row.items() if text.strip()}

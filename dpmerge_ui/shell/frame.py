@@ -11,16 +11,13 @@ from dpmerge_core.common import progress
 from dpmerge_core.common.display import escape_markdown
 from dpmerge_core.common.errors import InputError, Refused
 from dpmerge_core.workspace.store import is_token, new_token
-from dpmerge_ui.shell import state, words
+from dpmerge_ui.live import component
+from dpmerge_ui.shell import state, steps, words
 from dpmerge_ui.shell.state import COOKIE
 
 _YEAR = 365 * 24 * 3600
 
 
-_PAGES = (
-    "Models", "Merge", "Plan", "Risk", "Report", "Export", "Ledger", "Audit", "Learn", "Workspace",
-)  # fmt: skip
-_TECHNICAL = ("Ledger", "Audit", "Workspace")
 # The theme has no setting for where a widget sits, or for a size that changes.
 _SWITCH = (
     ".st-key-presenting_switch { position: fixed; top: 1.1rem; right: 3.5rem; z-index: 999991; "
@@ -39,25 +36,18 @@ def run(pages: Path) -> None:
     try:
         with progress.reported_to(lambda done, text: bar.progress(done, escape_markdown(text))):
             with frame.container(gap=None):
-                presenting = _presenting_switch()
+                _presenting_switch()
+                component.mount("page", {})
                 words.fail(state.unsaved())
-            listed = [
-                st.Page(
-                    pages / f"{title.lower()}.py",
-                    title=title,
-                    default=title == "Merge",
-                    visibility="hidden" if presenting and title in _TECHNICAL else "visible",
-                )
-                for title in _PAGES
-            ]
+                page = steps.navigation(pages, state.workspace())
             with frame.container():
-                st.navigation(listed, position="top").run()
+                page.run()
     except (InputError, Refused) as error:
         st.error(escape_markdown(str(error)))
     bar.empty()
 
 
-def _presenting_switch() -> bool:
+def _presenting_switch() -> None:
     with st.container(key="presenting_switch"):
         on = st.toggle(
             "Present",
@@ -69,7 +59,6 @@ def _presenting_switch() -> bool:
             ),
         )
     st.html(f"<style>{_SWITCH}{_LARGE * on}</style>")
-    return on
 
 
 def show_error(error: Exception) -> bool:

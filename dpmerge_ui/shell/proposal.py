@@ -1,6 +1,7 @@
 """The merge that the pages after Merge are about."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import streamlit as st
 
@@ -26,9 +27,13 @@ class Proposal:
     def evaluation(self) -> Evaluation:
         return self.decision.evaluation
 
+    @cached_property
+    def pinned(self) -> dict[str, Evaluation]:
+        return candidates.pinned(self.space, self.loaded, self.settings)
+
     def case(self) -> Case:
-        pinned = candidates.pinned(self.space, self.loaded, self.settings)
-        return Case(self.decision, self.space.state.assessment, pinned, self.space.audit)
+        state = self.space.state
+        return Case(self.decision, state.assessment, self.pinned, self.space.audit_of(state.source))
 
 
 def current() -> Proposal:

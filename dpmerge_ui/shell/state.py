@@ -27,6 +27,7 @@ from dpmerge_core.reading.factories import factory_from
 from dpmerge_core.reading.validation.examples import Validation, load_validation
 from dpmerge_core.release import reused_seeds
 from dpmerge_core.release.decision import Decision, Request, decide
+from dpmerge_core.report.assessment import counts_tuning
 from dpmerge_core.scoring import checks, compatibility, scorer
 from dpmerge_core.scoring.scorer import Scorer, scorer_for
 from dpmerge_core.workspace import copying, packing, store
@@ -155,7 +156,9 @@ def decision_on(space: Workspace, loaded: Loaded, settings: Settings, merge: Mer
     evaluation = evaluate(
         loaded.portfolio, merge, delta=settings.delta, validation=loaded.validation
     )
-    return decide(evaluation, space.ledger.read(), Request(settings.target, space.ledger_name))
+    all_in = counts_tuning(space.state.assessment)
+    request = Request(settings.target, space.ledger_name, all_in=all_in)
+    return decide(evaluation, space.ledger.read(), request)
 
 
 def forget() -> None:
@@ -197,12 +200,22 @@ def unsaved() -> list[str]:
 
 def bound(key: str, value: object, on_change: Callable[[Workspace, Any], object]) -> dict[str, Any]:
     """Arguments that tie a widget to the workspace, which outlives page switches and refreshes."""
-    held = key in st.session_state.get("unsaved", ())
-    if key not in st.session_state or (st.session_state[key] != value and not held):
-        st.session_state[key] = value
+    saved = st.session_state.setdefault("bound", {})
 
     def changed() -> None:
+        new = st.session_state[key]
         with editing(key) as space:
-            on_change(space, st.session_state[key])
+            on_change(space, new)
+        saved[key] = new
 
+    # The next edit may have interrupted the rerun that was to save this one.
+    if key in st.session_state and st.session_state[key] != saved.get(key, st.session_state[key]):
+        changed()
+        st.rerun()
+    held = key in st.session_state.get("unsaved", ())
+    if key not in st.session_state or (st.session_state[key] != value and not held):
+        # In this order, an interruption between the two leaves nothing that looks like an edit.
+        saved.pop(key, None)
+        st.session_state[key] = value
+    saved[key] = st.session_state[key]
     return {"key": key, "on_change": changed}

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 import streamlit as st
 from streamlit.navigation.page import StreamlitPage
@@ -51,7 +52,7 @@ def navigation(folder: Path, space: Workspace) -> StreamlitPage:
 def _done(space: Workspace) -> set[str]:
     if space.state.source != OWN and not recipes.is_trained(space.state.source):
         return {"Models"}
-    done = set()
+    done: set[str] = set()
     with suppress(InputError):  # The page says why.
         loaded = state.load(space)
         if not loaded.portfolio.models:
@@ -82,8 +83,12 @@ def parts_of_decide(current: str) -> None:
 
 
 def next_button(label: str, file: str, *, primary: bool = True) -> None:
-    kind = "primary" if primary else "secondary"
+    kind: Literal["primary", "secondary"] = "primary" if primary else "secondary"
     if st.button(
-        f"Next: {label}", type=kind, icon=":material/arrow_forward:", icon_position="right"
+        f"Next: {label}",
+        key=f"next_{file}",
+        type=kind,
+        icon=":material/arrow_forward:",
+        icon_position="right",
     ):
         st.switch_page(f"pages/{file}.py")

@@ -1,6 +1,7 @@
 """Phrases and messages that several pages use."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 
 import streamlit as st
 
@@ -10,6 +11,7 @@ from dpmerge_core.demos import recipes
 from dpmerge_ui.shell.state import Loaded
 
 METHODS = {"lc": "Average the weights (LC)", "rs": "Pick one at random (RS)"}
+_JARGON = re.compile(r"[σδρ]|\b(q|PLD|RDP)\b")
 
 
 def demo_note(source: str) -> str:
@@ -20,18 +22,42 @@ def demo_note(source: str) -> str:
     )
 
 
+def presenting() -> bool:
+    return bool(st.session_state.get("presenting"))
+
+
+def _is_jargon(text: str) -> bool:
+    return presenting() and bool(_JARGON.search(text))
+
+
+def in_words(text: str) -> str:
+    """A presentation leaves out the δ that a figure is at."""
+    return re.sub(r" at δ = [\d.e+-]*\d", "", text) if presenting() else text
+
+
+def _say(box: Callable[..., object], message: str, icon: str) -> None:
+    if _is_jargon(message := in_words(message)):
+        box("There is a point here for your data scientist.", icon=icon)
+        st.caption("The details", help=plain(message))
+    else:
+        box(plain(message), icon=icon)
+
+
 def warn(messages: Iterable[str]) -> None:
     for message in messages:
-        st.warning(plain(message), icon=":material/warning:")
+        _say(st.warning, message, ":material/warning:")
 
 
 def fail(messages: Iterable[str]) -> None:
     for message in first_problems(messages):
-        st.error(plain(message), icon=":material/error:")
+        _say(st.error, message, ":material/error:")
 
 
 def bullets(items: Iterable[str]) -> None:
-    st.markdown("\n".join(f"- {plain(item)}" for item in items))
+    lines = [f"- {plain(item)}" for item in map(in_words, items)]
+    st.markdown("\n".join(line for line in lines if not _is_jargon(line)))
+    if technical := list(filter(_is_jargon, lines)):
+        st.caption(f"And {len(technical)} for specialists", help="\n".join(technical))
 
 
 def needs_models(loaded: Loaded) -> None:

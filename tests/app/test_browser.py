@@ -2,14 +2,13 @@ import io
 import json
 import os
 import re
-import sys
 import zipfile
 from contextlib import contextmanager
 
 import pypdf
 import pytest
 import torch
-from browsing import expect, go, server, settle, tile, visitor
+from browsing import expect, go, settle, tile, type_cell, upload, visitor
 from helpers import accuracy, digits, row, save, write_table, write_validation
 from torch import nn
 
@@ -17,15 +16,6 @@ import dpmerge
 from dpmerge_core.common.display import show_epsilon
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def url(tmp_path_factory, demo_cache):
-    folder = tmp_path_factory.mktemp("app")
-    (folder / "home").mkdir()
-    (folder / "home" / "demo").symlink_to(demo_cache)
-    with server([sys.executable, "-m", "dpmerge", "app"], folder) as address:
-        yield address
 
 
 @contextmanager
@@ -41,10 +31,6 @@ def choose_repeated_runs(page):
     settle(page)
     go(page, "Merge")
     return page
-
-
-def upload(page, files, box=0):
-    page.locator("input[type=file]").nth(box).set_input_files(files)
 
 
 def with_own_models(page, trio):
@@ -117,7 +103,7 @@ def test_the_first_screen_is_the_demo_and_fits_a_projector(url):
         expect(page.get_by_text("public data")).to_be_in_viewport(ratio=1)
         for name in ("Planned run", "averaged (LC)", "(RS)", "by RDP", "Retraining (an estimate)"):
             expect(page.locator(".annotation-text", has_text=name)).to_be_visible()
-        expect(page.get_by_role("button", name="Export this merge")).to_be_in_viewport(ratio=1)
+        expect(page.get_by_role("button", name="Next: Decide")).to_be_in_viewport(ratio=1)
         settle(page)
         if path := os.environ.get("DPMERGE_SCREENSHOT"):
             page.screenshot(path=path)
@@ -226,12 +212,7 @@ def test_typed_metadata_and_users_text(url, trio):
         upload(page, {"name": "runs.csv", "mimeType": "text/csv", "buffer": table})
         expect(page.get_by_text(f"{name}: ε needs steps")).to_be_visible()
         settle(page)
-        page.get_by_test_id("stDataFrame").click(position={"x": 70, "y": 50})
-        for _ in range(4):
-            page.keyboard.press("ArrowRight", delay=100)
-        page.keyboard.press("Enter")
-        page.locator(".gdg-input").fill("1000")
-        page.keyboard.press("Enter")
+        type_cell(page, 0, "steps", "1000")
         expect(page.get_by_role("cell", name="1.97", exact=True)).to_be_visible()
         go(page, "Merge")
         expect(page.locator(".annotation-text", has_text=name)).to_be_visible()
@@ -285,7 +266,7 @@ def test_the_figures_follow_the_thumb_and_the_zoom_stays(url):
         assert all(old != new for old, new in zip(before, after, strict=True))
         page.mouse.up()
         page.get_by_role("button", name="Pin").click()
-        expect(page.locator(".annotation-text", has_text="Option 1")).to_be_attached()
+        expect(page.locator(".annotation-text", has_text="A 9")).to_be_attached()
         expect(page.get_by_role("cell", name="The average of A 9")).to_be_visible()
         assert page.locator(".dp-chart").evaluate("chart => chart.layout.xaxis.range") == zoom
         assert tile(page, "side").inner_text() == after[1]
@@ -411,8 +392,9 @@ def test_a_click_right_after_a_move_is_not_lost_and_a_stale_tab_exports_nothing(
         expect(page.get_by_text("Average A, B and C, at")).to_be_visible()
         settle(page)
         page.get_by_label("Use A").click()
-        page.get_by_role("button", name="Export this merge").click()
-        expect(page.get_by_text("What you get")).to_be_visible()
+        page.get_by_role("button", name="Next: Decide").click()
+        expect(page.get_by_text("The most that an attack can achieve")).to_be_visible()
+        go(page, "Export")
         expect(tile(page, "certified")).to_contain_text("ε 0.363")
         other = page.context.new_page()
         other.goto(url)
@@ -435,6 +417,13 @@ def test_a_demos_draw_affects_no_other_visitor_and_can_be_reset(url):
         go(page, "Merge")
         drag(page, "A", 0.9)
         expect(page.get_by_text("this pick earns no discount")).to_be_visible()
+        settle(page)
+        go(page, "Export")
+        page.get_by_role("button", name="Go back to: The draw that picked").click()
+        expect(tile(page, "side")).to_contain_text("The draw was made")
+        page.reload()
+        expect(page.get_by_role("cell", name="not drawn")).to_have_count(2)
+        assert "public/model.pt" in download(page, "Export the drawn model").namelist()
         other = page.context.browser.new_context().new_page()
         other.goto(url)
         pick_at_random(choose_repeated_runs(other))

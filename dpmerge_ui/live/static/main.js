@@ -1,13 +1,18 @@
 // Streamlit calls this for each part, and again whenever a part's data changes.
+import "./leaving.js";
 import { mountPlot } from "./plot.js";
 import { mountSliders } from "./sliders.js";
 import { fromPage } from "./store.js";
+import { mountTable } from "./table.js";
 import { mountTiles } from "./tiles.js";
 
 const PARTS = {
   sliders: mountSliders,
   tiles: mountTiles,
   plot: mountPlot,
+  table: mountTable,
+  // Every page has this one, so that this module is loaded.
+  page() {},
   exact: (root, { data }) => fromPage(data),
 };
 

@@ -52,8 +52,8 @@ function build(root) {
 function listen(root, Plotly) {
   const { chart } = root;
   root.listening = true;
-  chart.on("plotly_click", ({ points }) => {
-    const id = points[0].customdata;
+  chart.on("plotly_click", ({ points, event }) => {
+    const id = modelAt(chart, event) ?? points[0].customdata;
     if (id) root.component.setTriggerValue("load", id);
   });
   chart.on("plotly_relayout", (change) => {
@@ -72,6 +72,18 @@ function listen(root, Plotly) {
     Plotly.relayout(chart, { "xaxis.range": [...root.home.x], "yaxis.range": [...root.home.y] });
   };
   new ResizeObserver(() => (chart.isConnected ? Plotly.Plots.resize(chart) : Plotly.purge(chart))).observe(root);
+}
+
+// Lines end in a model's dot, and one of their points may be nearer to the pointer than its centre.
+function modelAt(chart, { clientX, clientY }) {
+  const { xaxis, yaxis } = chart._fullLayout;
+  const { left, top } = chart.getBoundingClientRect();
+  const { x, y, customdata } = chart.data.find((trace) => trace.meta === "models");
+  const far = x.map((_, at) =>
+    Math.hypot(left + xaxis._offset + xaxis.d2p(x[at]) - clientX, top + yaxis._offset + yaxis.d2p(y[at]) - clientY),
+  );
+  const nearest = Math.min(...far);
+  return nearest <= 7 ? customdata[far.indexOf(nearest)] : undefined;
 }
 
 function place(root) {

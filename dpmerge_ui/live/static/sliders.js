@@ -16,6 +16,8 @@ export function mountSliders(root, { data, setTriggerValue }) {
     row.slider.max = data.stops;
     setText(row.facts, data.facts[at]);
   });
+  // An error about what was typed goes once the page has moved on.
+  if (JSON.stringify(data.held) !== JSON.stringify(root.state?.held)) setText(root.problem, "");
   store.aim = (target, commit) => send(root, { target }, commit);
   draw(root, data);
 }
@@ -35,7 +37,8 @@ function buildRow(root, { name, index, cuts }, at) {
   const line = element("div", "dp-row", root.list);
   const label = element("label", "dp-label", line, { title: name });
   const tick = element("input", "", label, { type: "checkbox", "aria-label": `Use ${name}` });
-  element("b", "", label).textContent = name;
+  const [bold, letters] = [element("b", "", label), [...name]];
+  for (const part of [letters.slice(0, -12), letters.slice(-12)]) element("span", "", bold).textContent = part.join("");
   const facts = element("span", "dp-facts", label);
   const slider = element("input", "dp-range", line, { type: "range", "aria-label": `Weight of ${name}` });
   const box = element("span", "dp-typed", line);
