@@ -24,6 +24,8 @@ screenshot:
 	$(BIN)/python -m pip install --no-deps -e .
 	touch $@
 
-.venv/installed-dev: requirements-dev.txt .venv/installed
+.venv/installed-dev: requirements-dev.txt requirements-vision.txt .venv/installed
 	$(BIN)/python -m pip install -r requirements-dev.txt
+	$(BIN)/python -m pip uninstall --quiet --yes torchvision timm
+	$(BIN)/python -m pip install --no-deps --upgrade --target .venv/vision -r requirements-vision.txt
 	touch $@
