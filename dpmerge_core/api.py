@@ -8,7 +8,8 @@ from pathlib import Path
 from dpmerge_core.accounting.figures import DEFAULT_DELTA
 from dpmerge_core.audit import hidden_state
 from dpmerge_core.audit.hidden_state import Audit
-from dpmerge_core.common.display import first_problems
+from dpmerge_core.common import storage
+from dpmerge_core.common.display import first_problems, quoted
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.assessment import Assessment
 from dpmerge_core.frontier.solution import Solution
@@ -16,13 +17,15 @@ from dpmerge_core.ledger import store
 from dpmerge_core.ledger.state import LedgerState
 from dpmerge_core.merging.evaluation import Evaluation, evaluate
 from dpmerge_core.merging.merge import Merge
-from dpmerge_core.portfolio import build
+from dpmerge_core.portfolio import build, fitting
 from dpmerge_core.portfolio.model import Portfolio
 from dpmerge_core.reading import folders
 from dpmerge_core.reading.factories import factory_from
 from dpmerge_core.reading.model_files import read_models
+from dpmerge_core.reading.tracking import copying
+from dpmerge_core.reading.tracking.store import Store, is_address
 from dpmerge_core.reading.validation.examples import Validation
-from dpmerge_core.release import best
+from dpmerge_core.release import best, registry
 from dpmerge_core.release import export as exporting
 from dpmerge_core.release.decision import Request, decide
 from dpmerge_core.release.export import Release
@@ -35,14 +38,21 @@ Builder = str | Callable[[], object]
 
 
 def load_portfolio(
-    path: str | os.PathLike[str], *, model: Builder | Sequence[Builder] = ()
+    path: str | os.PathLike[str],
+    *,
+    model: Builder | Sequence[Builder] = (),
+    fitted_on: str | None = None,
+    tracking_uri: str | None = None,
 ) -> Portfolio:
     """Reads models and their metadata. Every one of them must have an ε.
 
     Args:
-        path: A runs table, a folder, a zip or one checkpoint.
+        path: A runs table, a folder, a zip or one checkpoint. Or MLflow addresses between commas:
+            'experiments:/NAME', 'runs:/ID' or 'models:/NAME/VERSION'.
         model: What builds the checkpoints' nn.Module: a function, 'pkg.module:build', or several.
             MLPs, small CNNs and ResNets need none.
+        fitted_on: What any preprocessing was fitted on: 'public' or 'private'.
+        tracking_uri: MLflow's tracking store, in place of MLFLOW_TRACKING_URI.
 
     Example:
         `dpmerge demo runs` writes the folder that all these examples use.
@@ -50,18 +60,26 @@ def load_portfolio(
         >>> dpmerge.load_portfolio("runs").names
         ('A', 'B', 'C', 'D')
     """
-    path = Path(path)
+    if fitted_on not in (None, fitting.PUBLIC, fitting.PRIVATE):
+        raise InputError(f"fitted_on is {quoted(fitted_on)}. Use 'public' or 'private'.")
+    source = path = Path(path)
     builders = [model] if isinstance(model, str) or callable(model) else model
     factories = tuple(map(factory_from, builders))
+    left_out = []
     try:
+        if is_address(source):
+            path = storage.until_exit()
+            left_out = copying.copy(str(source), tracking_uri, path)
         base, rows, notices = folders.discover(path)
         read = read_models(rows, lambda name: folders.locate(base, name, path))
     except OSError as error:
         raise InputError(f"{error.filename or path}: {error.strerror}. Check the path.") from None
-    draft = build.build(read, notices)
+    draft = build.build(read, [*left_out, *notices])
     if draft.problems:
         raise InputError("\n".join(first_problems(draft.problems.values())))
-    return replace(draft.portfolio, source=path, folder=base, factories=factories)
+    return replace(
+        draft.portfolio, source=source, folder=base, factories=factories, fitted_on=fitted_on
+    )
 
 
 def account(
@@ -139,6 +157,8 @@ def export(
     dataset: str | None = None,
     override: str | None = None,
     report: bool = True,
+    register: str | None = None,
+    tracking_uri: str | None = None,
 ) -> Release:
     """Charges the merge to its dataset, and writes the model with its certificate.
 
@@ -153,6 +173,8 @@ def export(
         dataset: Whose budget it spends, in place of the table's dataset.
         override: The reason for going over that budget.
         report: Whether to write internal/report.pdf.
+        register: The name under which public/ goes into MLflow's model registry.
+        tracking_uri: MLflow's tracking store, in place of MLFLOW_TRACKING_URI.
 
     Raises:
         Refused: It misses the target, passes the budget, or needs an acknowledgement. That costs
@@ -167,9 +189,14 @@ def export(
     """
     ledger, request = store.installation(), Request(epsilon, dataset, acknowledge, override)
     evaluation = evaluate(portfolio, merge, delta=delta, validation=validation)
+    if register is not None:
+        registry.check(tracker := Store(tracking_uri), register)
     release = exporting.export(evaluation, Path(out), ledger, request)
     if report:
         saving.add_to_export(release, Case(decide(evaluation, ledger.read(), request)))
+    if register is not None:
+        address = registry.register(tracker, register, release.folder / "public")
+        release = replace(release, registered=address)
     return release
 
 

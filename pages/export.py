@@ -13,8 +13,8 @@ left, right = st.columns([8, 3], gap="large")
 with right:
     st.subheader("What you get", anchor=False)
     st.markdown(
-        "**`public/`** ships: the weights (safetensors and `.pt`), a model card, and a certificate "
-        "that anyone can check with `dpmerge verify`.\n\n"
+        "**`public/`** ships: the weights (safetensors and `.pt`), what a server needs to run "
+        "them, a model card, and a certificate that anyone can check with `dpmerge verify`.\n\n"
         "**`internal/`** stays with you: the report, input hashes, scores, what you acknowledged, "
         "and the command that repeats this export."
     )
@@ -31,7 +31,11 @@ with left:
     checkout.ingredients(now.decision, now.loaded, settings.target)
     checkout.dataset_choice(now)
     decision, obstacles = now.decision, now.decision.obstacles
-    warnings = [w.message for w in decision.warnings if w.message != obstacles.refusal]
+    # A box below asks about what is held back.
+    asked = "held_back" if obstacles.choices or obstacles.refusal else None
+    warnings = [
+        w.message for w in decision.warnings if obstacles.refusal != w.message and w.code != asked
+    ]
     words.warn([*words.loading_warnings(now.loaded), *warnings])
     request = (now.loaded.scorer, evaluation.merge, settings.delta, decision.request)
     # The click is for what was on the screen, which another tab may have changed since.

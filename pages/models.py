@@ -71,5 +71,5 @@ if loaded.portfolio.models:
         if loaded.scorer.measured():
             grouped = bool(loaded.validation and loaded.validation.group)
             with st.expander("By subgroup and by class", expanded=grouped):
-                subgroups.of_models(loaded)
+                subgroups.of_models(loaded, delta)
         steps.next_button("Merge", "merge")

@@ -95,8 +95,11 @@ def go(page, name, check=True):
 
 
 def clipped(page):
-    """Streamlit cuts some labels short in a column, an acknowledgement's too."""
-    return page.locator("label *, button *").evaluate_all(
+    """Streamlit cuts some labels short in a column, an acknowledgement's too.
+
+    A long model name is meant to be cut, in its middle.
+    """
+    return page.locator(":is(label, button) :not(.dp-label, .dp-label *)").evaluate_all(
         "all => all.filter(one => getComputedStyle(one).textOverflow === 'ellipsis'"
         " && one.scrollWidth > one.clientWidth + 1).map(one => one.textContent)"
     )

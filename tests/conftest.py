@@ -1,8 +1,13 @@
+import os
 import socket
+import sys
 import warnings
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
+import tracking
 from helpers import digits, train, write_table, write_validation
 from hypothesis import HealthCheck, settings
 
@@ -16,6 +21,8 @@ settings.register_profile(
 settings.load_profile("quick")
 # The models are tiny, and on a busy machine threads only wait for one another.
 torch.set_num_threads(1)
+# MLflow reports its use to its makers.
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +58,10 @@ def demo_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def vision():
-    """torchvision, which timm and transformers import too."""
+    """torchvision, and timm beside it. requirements-vision.txt says why they are kept apart."""
+    sys.path.append(str(Path(sys.prefix) / "vision"))
+    if not find_spec("torchvision"):
+        pytest.skip("no torchvision: `make test` installs it")
     with warnings.catch_warnings(action="ignore"):
         try:
             import torchvision
@@ -66,7 +76,7 @@ def vision():
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch, vision):
+def hub(tmp_path, monkeypatch):
     """Gives the folder of a model in an empty Hugging Face cache. A connection fails the test."""
     from huggingface_hub import constants
 
@@ -90,3 +100,11 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def tracking_uri(tmp_path_factory):
+    if not find_spec("mlflow"):
+        pytest.skip("no MLflow: `make test` installs it")
+    with tracking.mlflow_server(tmp_path_factory.mktemp("mlflow")) as uri:
+        yield uri

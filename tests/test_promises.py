@@ -137,7 +137,7 @@ def test_a_bundle_verifies(name):
     assert checked.certified.epsilon == approx(stated["certified"]["epsilon"], rel=1e-3)
 
 
-@pytest.mark.parametrize("name", ["average", "draw", "override", "p", "q"])
+@pytest.mark.parametrize("name", ["average", "draw", "override", "p"])
 def test_a_bundles_command_repeats_it_for_free(old_ledger, cli, name):
     before = cli("ledger", "show", "--json")[1]
     record = read(RELEASE / "bundles" / name / "internal/record.json")
@@ -148,6 +148,15 @@ def test_a_bundles_command_repeats_it_for_free(old_ledger, cli, name):
     free |= {"format_version", "key", "software", "sha256"}
     then = read(RELEASE / "bundles" / name / "public/certificate.json")
     assert_keeps(read(Path("export/public/certificate.json")), then, free=free)
+
+
+def test_a_discount_that_was_wrongly_given_is_not_given_again(old_ledger, cli):
+    command = shlex.split(read(RELEASE / "bundles/q/internal/record.json")["command"])[1:]
+    status, _, error = cli(*command, "--no-report")
+    assert status == 1 and "--override" in error
+    before = cli("ledger", "show", "--json")[1]
+    assert cli(*command, "--no-report", "--override", "It has shipped")[0] == 0
+    assert cli("ledger", "show", "--json")[1] != before
 
 
 def test_the_workspace_opens_whole(released):

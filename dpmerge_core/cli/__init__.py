@@ -1,12 +1,13 @@
 """The command line. Exit status: 0 done, 1 a check said no, 2 bad input."""
 
+import argparse
 import io
 import os
 import re
 import sys
 from collections.abc import Sequence
 
-from dpmerge_core.cli.options import build_parser
+from dpmerge_core.cli.options import build_parser, missing
 from dpmerge_core.common import progress
 from dpmerge_core.common.errors import InputError, Refused
 
@@ -16,11 +17,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A Windows pipe has no ε.
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    args = build_parser().parse_args(_with_negatives(sys.argv[1:] if argv is None else argv))
-    # Imported late, so that --help is quick.
-    from dpmerge_core.cli import commands
-
     try:
+        args = _arguments(_with_negatives(sys.argv[1:] if argv is None else argv))
+        # Imported late, so that --help is quick.
+        from dpmerge_core.cli import commands
+
         with progress.reported_to(_show_progress):
             return getattr(commands, args.command)(args)
     except BrokenPipeError:
@@ -32,6 +33,27 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1 if isinstance(error, Refused) else 2
     except KeyboardInterrupt:
         return 130
+
+
+def _arguments(words: list[str]) -> argparse.Namespace:
+    parser = build_parser()
+    args = parser.parse_args(words)
+    [action] = (one for one in parser._actions if isinstance(one, argparse._SubParsersAction))
+    if "trust" not in args:
+        return args
+    from dpmerge_core.cli import defaults
+
+    commands = {name: defaults.flags_of(one) for name, one in action.choices.items()}
+    commands = {name: flags for name, flags in commands.items() if "trust" in flags}
+    args.flags, command = commands[args.command], action.choices[args.command]
+    # Parsed onto a namespace that has every name, only what was typed changes.
+    blank = argparse.Namespace(**dict.fromkeys(args.flags))
+    typed = vars(command.parse_args(words[words.index(args.command) + 1 :], blank))
+    args.typed = {key for key, value in typed.items() if value is not None}
+    defaults.apply(args, args.typed, commands)
+    if fault := missing(args):
+        command.error(fault)
+    return args
 
 
 def _show_progress(share: float, text: str) -> None:

@@ -6,30 +6,34 @@ import os
 import shlex
 import subprocess
 import sys
-import textwrap
+import tempfile
 from argparse import Namespace
-from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
 
 from dpmerge_core import api
-from dpmerge_core.accounting.figures import EpsilonBounds
 from dpmerge_core.audit import hidden_state, membership
+from dpmerge_core.cli import export as export_command
+from dpmerge_core.cli import init as init_command
+from dpmerge_core.cli import inputs
 from dpmerge_core.cli import ledger as ledger_commands
 from dpmerge_core.cli import plan as plan_command
-from dpmerge_core.common.display import listing, quoted, show_epsilon, show_share
+from dpmerge_core.cli.printing import as_json, figure, paragraph, titled
+from dpmerge_core.common import storage
+from dpmerge_core.common.display import listing, show_epsilon, show_share
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.demos import recipes as demos
 from dpmerge_core.merging.certified import own_figure
 from dpmerge_core.merging.evaluation import Evaluation
-from dpmerge_core.merging.merge import Merge
 from dpmerge_core.portfolio.evidence import WORDS, sentence
-from dpmerge_core.portfolio.model import Portfolio
 from dpmerge_core.reading import folders
 from dpmerge_core.reading.factories import factory_from
-from dpmerge_core.reading.validation.examples import Validation, load_validation
+from dpmerge_core.reading.tracking import copying
+from dpmerge_core.reading.tracking.store import is_address
+from dpmerge_core.reading.validation.preprocessing import preprocessing_from
 from dpmerge_core.release import verify as verifying
 from dpmerge_core.report import evidence
+from dpmerge_core.workspace.copying import Launch
 
 
 def app(args: Namespace) -> int:
@@ -45,15 +49,43 @@ def app(args: Namespace) -> int:
         if not 0 < args.port < 2**16:
             raise InputError(f"--port is {args.port}. Give a number from 1 to 65535.")
         command += ["--server.port", str(args.port)]
+    if args.portfolio and is_address(args.portfolio):
+        args.portfolio = _kept_copy(args)
     if args.portfolio:
         if args.portfolio.suffix.lower() != ".dpmerge" or not args.portfolio.is_file():
             folders.discover(args.portfolio)
         os.environ["DPMERGE_PORTFOLIO"] = str(args.portfolio.resolve())
     os.environ["DPMERGE_MODELS"] = json.dumps([factory_from(name).name for name in args.model])
+    if args.preprocess:
+        preprocessing_from(args.preprocess)
+    if args.validation and not (args.portfolio and args.validation.exists()):
+        raise InputError(f"--validation {args.validation}: it needs that file, and a portfolio.")
+    if not (1e-30 <= args.delta <= 0.5 and 0 <= (args.epsilon or 0) <= 1e9):
+        raise InputError("Give a --delta such as 1e-5, and an --epsilon such as 1.")
+    if args.threshold is not None and not 0 < args.threshold < 1:
+        raise InputError(f"--threshold is {args.threshold:g}. Give a probability, such as 0.2.")
+    launched = {key: getattr(args, key) for key in Launch.__annotations__}
+    os.environ["DPMERGE_OPTIONS"] = json.dumps(launched, default=str)
     if os.name == "posix":
         # Becoming the server means that whatever stops us stops it.
         os.execv(sys.executable, command)
     return subprocess.call(command)
+
+
+def _kept_copy(args: Namespace) -> Path:
+    """Named by its contents, so that the same runs open the same workspace again."""
+    (copies := storage.home() / "mlflow").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=copies) as scratch:
+        fresh = Path(scratch) / "runs"
+        left_out = copying.copy(str(args.portfolio), args.tracking_uri, fresh)
+        titled("Warnings", (notice.message for notice in left_out))
+        sys.stdout.flush()
+        kept = copies / storage.sha256(fresh)[:16]
+        return kept if kept.exists() else fresh.rename(kept)
+
+
+def init(args: Namespace) -> int:
+    return init_command.run(args)
 
 
 def demo(args: Namespace) -> int:
@@ -65,29 +97,23 @@ def demo(args: Namespace) -> int:
 
 
 def account(args: Namespace) -> int:
-    portfolio, merge, validation = _inputs(args)
+    portfolio, merge, validation = inputs.with_merge(args)
     evaluation = api.account(portfolio, merge, delta=args.delta, validation=validation)
     if args.json:
-        print(json.dumps(evaluation.to_json(), indent=2, allow_nan=False))
+        as_json(evaluation.to_json())
     else:
         _print_evaluation(evaluation)
     return 0
 
 
 def solve(args: Namespace) -> int:
-    portfolio, validation = _data(args)
-    solution = api.solve(
-        portfolio, epsilon=args.epsilon, accuracy=args.accuracy, hit_rate=args.hit_rate,
-        false_alarms=args.false_alarms, method=args.method, basis=args.basis, delta=args.delta,
-        validation=validation,
-    )  # fmt: skip
-    if solution.evaluation is None:
-        raise InputError(f"{args.portfolio}: {solution.message}")
+    solution = inputs.solved(args, *inputs.data(args))
+    assert solution.evaluation
     if args.json:
-        print(json.dumps(solution.to_json(), indent=2, allow_nan=False))
+        as_json(solution.to_json())
     else:
         merge = solution.evaluation.merge
-        print(textwrap.fill(solution.message, 100))
+        paragraph(solution.message)
         print(f"\n  --method {merge.method} --weights {','.join(map(repr, merge.weights))}\n")
         _print_evaluation(solution.evaluation)
     if not solution.reachable:
@@ -96,32 +122,13 @@ def solve(args: Namespace) -> int:
 
 
 def export(args: Namespace) -> int:
-    portfolio, merge, validation = _inputs(args)
-    release = api.export(
-        portfolio, merge, args.out, epsilon=args.epsilon, delta=args.delta,
-        validation=validation, acknowledge=args.acknowledge,
-        dataset=args.dataset, override=args.override, report=not args.no_report,
-    )  # fmt: skip
-    print(f"Certified {_figure(release.certified)} at δ = {args.delta:g}")
-    print(textwrap.fill(sentence(release.evidence), 100))
-    if release.drawn:
-        print(
-            f"The draw picked {release.drawn}. Taken alone, it has "
-            f"{_figure(release.released_model)}"
-        )
-    print(f"It is entry {release.entry} in the ledger, under {quoted(release.dataset)}.")
-    print(f"Ship {args.out / 'public'}. Keep {args.out / 'internal'} to yourselves.")
-    _print_list("Warnings", (warning.message for warning in release.warnings))
-    models = portfolio.with_ancestors(list(merge.chosen(portfolio)[0]))
-    if assumed := [model.name for model in models if model.sampling_assumed]:
-        _print_list(
-            "Assumed", [f"{listing(assumed)} used Poisson sampling. If not, this ε is too small."]
-        )
-    return 0
+    return export_command.run(args)
 
 
 def report(args: Namespace) -> int:
-    portfolio, merge, validation = _inputs(args)
+    portfolio, merge, validation = inputs.with_merge(args)
+    if args.best:
+        paragraph(args.solved)
     api.report(
         portfolio, merge, args.out, epsilon=args.epsilon, delta=args.delta, validation=validation,
         assessment=args.assessment, dataset=args.dataset,
@@ -132,7 +139,7 @@ def report(args: Namespace) -> int:
 
 
 def audit(args: Namespace) -> int:
-    portfolio, merge, validation = _inputs(args)
+    portfolio, merge, validation = inputs.with_merge(args)
     if bool(args.members) != bool(args.non_members):
         raise InputError("--members and --non-members go together. Give both.")
     evaluation = api.account(portfolio, merge, delta=args.delta, validation=validation)
@@ -141,23 +148,24 @@ def audit(args: Namespace) -> int:
     }
     found, tested = hidden_state.audit(evaluation, **options), None
     if args.members:
-        samples = (
-            load_validation(path, label=args.label) for path in (args.members, args.non_members)
-        )
-        tested = membership.attack(evaluation, *samples)
+        files = (args.members, args.non_members)
+        plain = Namespace(**vars(args) | {"metric": None, "group": None})
+        samples = [inputs.validation(plain, portfolio.folder, path) for path in files]
+        tested = membership.attack(evaluation, *filter(None, samples))
     if args.json:
         audited = found.to_json() | {
             "exceeds": found.exceeds(evaluation),
             "message": found.verdict(evaluation),
         }
         more = {"audited": audited, "membership": tested and tested.to_json()}
-        print(json.dumps(evaluation.to_json() | more, indent=2, allow_nan=False))
+        as_json(evaluation.to_json() | more)
     else:
-        print(textwrap.fill(found.verdict(evaluation), 100), end="\n\n")
+        paragraph(found.verdict(evaluation))
+        print()
         for name, value in evidence.rows(found, evaluation):
             print(f"  {value:>7}  {name}")
-        _print_list("What was tested", [found.method, hidden_state.SCOPE])
-        _print_list("The membership test", [tested.verdict, membership.CAUTION] if tested else [])
+        titled("What was tested", [found.method, hidden_state.SCOPE])
+        titled("The membership test", [tested.verdict, membership.CAUTION] if tested else [])
     return int(found.exceeds(evaluation) or bool(tested and tested.exceeds))
 
 
@@ -174,38 +182,10 @@ def verify(args: Namespace) -> int:
     if not result.ok:
         print("\n".join(f"dpmerge: not verified: {p}" for p in result.problems), file=sys.stderr)
         return 1
-    print(f"Verified: certified {_figure(result.certified)} at δ = {result.delta:g}")
-    print(textwrap.fill(sentence(result.evidence), 100))
+    print(f"Verified: certified {figure(result.certified)} at δ = {result.delta:g}")
+    paragraph(sentence(result.evidence))
     print(f"The hash matches for {listing(result.checked)}.")
     return 0
-
-
-def _inputs(args: Namespace) -> tuple[Portfolio, Merge, Validation | None]:
-    try:
-        weights = [float(weight) for weight in args.weights.split(",")]
-    except ValueError:
-        raise InputError(
-            f"--weights is {quoted(args.weights)}. Give numbers between commas, such "
-            "as 0.5,0.3,0.2."
-        ) from None
-    merge = Merge(args.method, weights)
-    portfolio, validation = _data(args)
-    return portfolio, merge, validation
-
-
-def _data(args: Namespace) -> tuple[Portfolio, Validation | None]:
-    portfolio = api.load_portfolio(args.portfolio, model=args.model)
-    path = args.validation or _validation_beside(portfolio)
-    options = {"label": args.label, "metric": args.metric, "group": args.group}
-    validation = load_validation(path, public=args.public_validation, **options) if path else None
-    return portfolio, validation
-
-
-def _figure(figure: EpsilonBounds) -> str:
-    if figure.epsilon is None:
-        return f"not available. {figure.note}"
-    both = f"PLD {show_epsilon(figure.pld)}, RDP {show_epsilon(figure.rdp)}"
-    return f"ε {show_epsilon(figure.epsilon)} ({both}) {figure.note}".strip()
 
 
 def _print_evaluation(evaluation: Evaluation) -> None:
@@ -225,45 +205,34 @@ def _print_evaluation(evaluation: Evaluation) -> None:
             lines.append((name, min(math.fsum(shares[model] for model in part), 1), part[-1]))
     width = max(len(name) for name, *_ in lines)
     for name, share, model in lines:
-        print(f"  {name:<{width}}  {show_share(share):>7}  {_figure(own_figure(model, delta))}")
-    print(f"\nCertified  {_figure(evaluation.certified)}, for one {evaluation.portfolio.protected}")
+        print(f"  {name:<{width}}  {show_share(share):>7}  {figure(own_figure(model, delta))}")
+    print(f"\nCertified  {figure(evaluation.certified)}, for one {evaluation.portfolio.protected}")
     print(f"Evidence   {WORDS[evaluation.evidence][0]}")
     if per_record := evaluation.per_record:
-        print(f"Per record {_figure(per_record)}")
+        print(f"Per record {figure(per_record)}")
     if merge.method == "lc":
         caveat = "" if evaluation.stepwise.epsilon is None else "  [an estimate, not a guarantee]"
-        print(f"Step-wise  {_figure(evaluation.stepwise)}{caveat}")
+        print(f"Step-wise  {figure(evaluation.stepwise)}{caveat}")
     metric, score = evaluation.scorer.metric, evaluation.score
     shown = "not available." if score is None else metric.show(score.value)
     if score and score.influence is not None:
         shown += f" (95% interval {metric.show_interval(score)})"
     print(f"{metric.title:<10} {shown} {evaluation.accuracy_note}".strip())
-    print(f"All-in     {_figure(evaluation.all_in)}")
+    if (threshold := evaluation.threshold) and (threshold.chosen or threshold.value != 0.5):
+        paragraph(threshold.sentence, "Threshold  ", " " * 11)
+    print(f"All-in     {figure(evaluation.all_in)}")
     baselines = evaluation.baselines
     print(
         "Baselines  "
         + ", ".join(f"{k} composition {show_epsilon(baselines[k])}" for k in ("basic", "advanced"))
     )
-    _print_list(
+    titled(
         "By subgroup",
         (
-            f"{p.name}: {p.metric.show(p.score.value)} ({p.metric.show_interval(p.score)}; "
+            f"{p.name}: {p.shown} ({f'{p.metric.show_interval(p.score)}; ' if p.score else ''}"
             f"{p.rows:,} rows)"
             for p in evaluation.breakdown("group")
         ),
     )
-    _print_list("Warnings", (warning.message for warning in evaluation.warnings))
-    _print_list("Assumed", evaluation.assumptions)
-
-
-def _print_list(title: str, items: Iterable[str]) -> None:
-    if lines := [
-        textwrap.fill(i, 100, initial_indent="  - ", subsequent_indent="    ") for i in items
-    ]:
-        print(f"\n{title}", *lines, sep="\n")
-
-
-def _validation_beside(portfolio: Portfolio) -> Path | None:
-    if portfolio.folder is None or not any(model.file for model in portfolio.models):
-        return None
-    return folders.validation_in(portfolio.folder)
+    titled("Warnings", (warning.message for warning in evaluation.warnings))
+    titled("Assumed", evaluation.assumptions)

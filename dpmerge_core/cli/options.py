@@ -12,48 +12,32 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=version("dpmerge"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    portfolio_help = "a runs table, a folder or a zip"
-
-    code = argparse.ArgumentParser(add_help=False)
-    code.add_argument(
-        "--model", action="append", default=[], metavar="MODULE:FUNCTION",
-        help="your own function that returns the nn.Module; repeat it for several",
-    )  # fmt: skip
-
-    data = argparse.ArgumentParser(add_help=False, parents=[code])
-    data.add_argument("portfolio", type=Path, metavar="PORTFOLIO", help=portfolio_help)
-    data.add_argument("--delta", type=float, default=1e-5, help="default: 1e-5")
-    data.add_argument(
-        "--validation",
-        type=Path,
-        metavar="FILE",
-        help="default: validation.* beside the runs table",
-    )
-    data.add_argument("--label", metavar="COLUMN", help="the validation table's label column")
-    data.add_argument(
-        "--public-validation", action="store_true", help="the validation data is public"
-    )
-    data.add_argument(
-        "--metric", choices=["accuracy", "balanced_accuracy", "auc", "rmse"],
-        help="default: accuracy, or rmse for regression",
-    )  # fmt: skip
-    data.add_argument("--group", metavar="COLUMN", help="also score each subgroup in this column")
+    portfolio_help = "a runs table, a folder, a zip, or an MLflow address"
+    data = argparse.ArgumentParser(add_help=False)
+    _data(data)
+    opened = argparse.ArgumentParser(add_help=False, parents=[data])
+    opened.add_argument("portfolio", type=Path, metavar="PORTFOLIO", help=portfolio_help)
 
     method: dict[str, Any] = {"type": str.lower, "choices": ["rs", "lc"]}
     method["help"] = "rs: pick one model at random; lc: average the weights"
-    merge = argparse.ArgumentParser(add_help=False, parents=[data])
-    merge.add_argument("--method", required=True, **method)
-    merge.add_argument("--weights", required=True, help="such as 0.5,0.3,0.2, in the table's order")
+    merge = argparse.ArgumentParser(add_help=False, parents=[opened])
+    merge.add_argument("--method", **method)
+    merge.add_argument("--weights", help="such as 0.5,0.3,0.2, in the table's order")
 
-    app = commands.add_parser("app", parents=[code], help="open the dashboard")
+    init = commands.add_parser("init", parents=[data], help="draft a runs table for your own files")
+    init.add_argument("portfolio", type=Path, metavar="FOLDER", help="or an MLflow address")
+    init.add_argument("--into", type=Path, metavar="DIR", help="where to copy MLflow's runs")
+
+    app = commands.add_parser("app", parents=[data], help="open the dashboard")
     app.add_argument(
         "portfolio",
         nargs="?",
         type=Path,
         metavar="PORTFOLIO",
-        help="a runs table, a folder, a zip or a saved workspace",
+        help=f"{portfolio_help}, or a saved workspace",
     )
     app.add_argument("--port", type=int, help="default: 8501")
+    app.add_argument("--epsilon", type=float, help="the target to start with")
 
     demo = commands.add_parser("demo", help="write the demo's files, as templates for your own")
     demo.add_argument("folder", type=Path, metavar="DIR")
@@ -66,8 +50,8 @@ def build_parser() -> argparse.ArgumentParser:
     )
     account.add_argument("--json", action="store_true", help="print JSON")
 
-    solve = commands.add_parser("solve", parents=[data], help="find the best merge for a goal")
-    goal = solve.add_mutually_exclusive_group(required=True)
+    solve = commands.add_parser("solve", parents=[opened], help="find the best merge for a goal")
+    goal = solve.add_mutually_exclusive_group()
     goal.add_argument("--epsilon", type=float, help="the most accurate merge within this epsilon")
     goal.add_argument("--accuracy", type=float, help="the least epsilon that reaches this score")
     goal.add_argument(
@@ -83,12 +67,17 @@ def build_parser() -> argparse.ArgumentParser:
     export = commands.add_parser(
         "export", parents=[merge], help="write the merged model and its certificate"
     )
-    export.add_argument("--out", required=True, type=Path, metavar="DIR")
+    export.add_argument("--out", type=Path, metavar="DIR")
+    export.add_argument(
+        "--dry-run", action="store_true", help="show the certificate, the charge and any obstacle"
+    )
+    export.add_argument("--json", action="store_true", help="with --dry-run, print JSON")
+    export.add_argument("--register", metavar="NAME", help="add it to MLflow's model registry")
     export.add_argument("--epsilon", type=float, help="the target: refuse a merge that misses it")
     export.add_argument(
         "--acknowledge", action="append", default=[],
         choices=["stepwise-only", "over-target-draw", "poisson-sampling", "other-dataset",
-                 "changed-metadata", "same-run", "too_little_noise"],
+                 "changed-metadata", "same-run", "too_little_noise", "private-preprocessing"],
         help="accept a caveat; it is written to the record",
     )  # fmt: skip
 
@@ -98,9 +87,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
 
     report = commands.add_parser("report", parents=[merge], help="write a report for a DPIA")
-    report.add_argument(
-        "--out", required=True, type=Path, metavar="FILE", help="ending in .pdf or .docx"
-    )
+    report.add_argument("--out", type=Path, metavar="FILE", help="ending in .pdf or .docx")
     report.add_argument("--epsilon", type=float, help="the target")
     report.add_argument(
         "--assessment",
@@ -114,6 +101,10 @@ def build_parser() -> argparse.ArgumentParser:
         "--audit", action="store_true", help="run the default audit, and include it"
     )
     export.add_argument("--no-report", action="store_true", help="leave out internal/report.pdf")
+    for one in (export, report):
+        one.add_argument(
+            "--best", action="store_true", help="the best merge within --epsilon, with no --weights"
+        )
 
     audit = commands.add_parser("audit", parents=[merge], help="attack the merge in a simulation")
     audit.add_argument(
@@ -139,6 +130,49 @@ def build_parser() -> argparse.ArgumentParser:
     )
     verify.add_argument("folder", type=Path, metavar="DIR")
     return parser
+
+
+def _data(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--delta", type=float, default=1e-5, help="default: 1e-5")
+    add("--validation", type=Path, metavar="FILE", help="default: validation.* beside the runs")
+    add("--label", metavar="COLUMN", help="the validation table's label column")
+    add("--public-validation", action="store_true", help="the validation data is public")
+    add(
+        "--preprocess", metavar="FILE.skops|FILE.py:FUNCTION",
+        help="what turns a raw table into inputs; default: preprocessing.skops beside the runs",
+    )  # fmt: skip
+    add("--fitted-on", choices=["public", "private"], help="what the preprocessing was fitted on")
+    add(
+        "--metric", help="default: accuracy, or rmse for regression",
+        choices=["accuracy", "balanced_accuracy", "auc", "pr_auc", "log_loss", "calibration",
+                 "rmse"],
+    )  # fmt: skip
+    add("--threshold", type=float, metavar="P", help="for two classes; default: chosen for you")
+    add("--group", metavar="COLUMN", help="also score each subgroup in this column")
+    add(
+        "--model", action="append", default=[], metavar="MODULE:FUNCTION",
+        help="your own function or class, such as 'nets.py:MLP(30, hidden=64)'; repeat for several",
+    )  # fmt: skip
+    add("--tracking-uri", metavar="URI", help="MLflow's store; default: MLFLOW_TRACKING_URI")
+    add("--trust", action="store_true", help="accept the code and hosts that dpmerge.toml names")
+
+
+def missing(args: argparse.Namespace) -> str | None:
+    """What argparse cannot require, since dpmerge.toml may give it."""
+    given = {key for key, value in vars(args).items() if value is not None and value is not False}
+    needed = ["out"] if args.command in ("export", "report") and "dry_run" not in given else []
+    if args.command == "solve" and not given & {"epsilon", "accuracy", "hit_rate"}:
+        return "one of the arguments --epsilon --accuracy --hit-rate is required"
+    if args.command == "export" and args.json and not args.dry_run:
+        return "--json goes with --dry-run; an export's JSON is internal/record.json"
+    if {"best", "weights"} <= given:
+        return "give --best or --weights, not both"
+    if hasattr(args, "weights"):
+        needed += ["epsilon"] if "best" in given else ["method", "weights"]
+    flags = ", ".join(f"--{key}" for key in needed if key not in given)
+    instead = " (or --best --epsilon E)" * ("--weights" in flags and hasattr(args, "best"))
+    return f"the following arguments are required: {flags}{instead}" if flags else None
 
 
 def _plan(parser: argparse.ArgumentParser) -> None:

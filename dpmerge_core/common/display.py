@@ -60,6 +60,12 @@ def quoted(text: object) -> str:
     return f"'{text}'" if len(text) <= 60 else f"'{text[:57]}…'"
 
 
+def whole(error: object) -> str:
+    """Another program's reason inside a message. Only a dump of data is cut."""
+    text = " ".join(str(error).split()).removesuffix(".")
+    return text if len(text) <= 1000 else f"{text[:999]}…"
+
+
 def escape_markdown(text: str) -> str:
     """Makes users' text literal: no links, images, HTML, maths or emoji codes."""
     escaped = _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))

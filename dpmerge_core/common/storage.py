@@ -1,8 +1,11 @@
 """Where stored state lives, and writes that a crash cannot leave half done."""
 
+import atexit
 import hashlib
 import os
 import secrets
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +28,13 @@ def home() -> Path:
             "Set DPMERGE_HOME to a folder that you can write to."
         ) from None
     return path
+
+
+def until_exit() -> Path:
+    """An empty folder that lasts as long as this process."""
+    folder = Path(tempfile.mkdtemp(prefix="dpmerge-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
 
 @contextmanager

@@ -78,6 +78,7 @@ class Certificate(Stored):
     one_shot_shares: tuple[Annotated[float, Field(gt=0, le=1)], ...]
     # Of any run that it lists. Earlier certificates do not say.
     guessable_seed: bool = False
+    private_preprocessing: bool = False  # likewise: it was fitted on the private data
     unit: str
     protects: str
     sha256: dict[str, str]

@@ -41,6 +41,7 @@ class Scoring:
 
     metric: str | None = None
     group: str | None = None
+    threshold: Annotated[float, Field(gt=0, lt=1)] | None = None
 
 
 @dataclass(frozen=True)
@@ -71,11 +72,18 @@ class ValidationChoice:
 
 
 @dataclass
+class PipelineChoice:
+    file: str | None = None  # below the workspace's folder for pipelines
+    fitted_on: Literal["public", "private"] | None = None
+
+
+@dataclass
 class Replaced:
     """What the last change replaced besides the table. A sidecar that was not there is None."""
 
     sidecars: dict[str, str | None] = field(default_factory=dict)
     validation: ValidationChoice | None = None
+    pipeline: PipelineChoice | None = None
 
 
 @dataclass
@@ -88,6 +96,10 @@ class State:
     validation_file: str | None = None
     validation_label: str | None = None
     validation_public: bool = False
+    pipeline: PipelineChoice = field(default_factory=PipelineChoice)
+    # Where the Merge page starts for the user's own models, if the command line said.
+    first_target: Annotated[float, Field(ge=0, le=1e9)] | None = None
+    first_delta: Annotated[float, Field(ge=1e-30, le=0.5)] = 1e-5
     # These are by source.
     settings: dict[str, Settings] = field(default_factory=dict)
     scorings: dict[str, Scoring] = field(default_factory=dict)

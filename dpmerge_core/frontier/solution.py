@@ -51,8 +51,14 @@ class Solution:
 
     def _answer(self) -> list[str]:
         if self.evaluation is None:
+            why = self.scorer.why_no_score
+            if not why and self.scorer.singles():
+                why = "Those that have a score have no finite ε."
+            if not why and self.scorer.validation:
+                why = "Give each its checkpoint in the file column, or add an accuracy column."
             return [
-                "No model has both an ε and a score. Add validation data, or an accuracy column."
+                "No model has both an ε and a score.",
+                why or "Add validation data, or an accuracy column.",
             ]
         models, _ = self.evaluation.merge.chosen(self.evaluation.portfolio)
         names = listing(self.evaluation.merge.parts(self.evaluation.portfolio))

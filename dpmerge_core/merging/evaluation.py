@@ -6,15 +6,18 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from dpmerge_core.accounting import figures
 from dpmerge_core.accounting.figures import EpsilonBounds, json_epsilon
 from dpmerge_core.common.display import listing, quoted
 from dpmerge_core.common.errors import Notice
 from dpmerge_core.merging.certified import all_in_figure, certified_figure, joint_figure, own_figure
 from dpmerge_core.merging.merge import Merge
-from dpmerge_core.merging.outcomes import Outcomes, outcomes_of
+from dpmerge_core.merging.outcomes import Outcome, Outcomes, outcomes_of
 from dpmerge_core.merging.pooled import stepwise_figure
-from dpmerge_core.portfolio import noise_check
+from dpmerge_core.portfolio import fitting, noise_check
 from dpmerge_core.portfolio.model import Model, Portfolio
 from dpmerge_core.portfolio.units import unit_key
 from dpmerge_core.reading.validation.examples import Validation
@@ -22,6 +25,7 @@ from dpmerge_core.scoring import Unscorable, checks, compatibility, scores
 from dpmerge_core.scoring.breakdown import Part, breakdown
 from dpmerge_core.scoring.scorer import Scorer, scorer_for
 from dpmerge_core.scoring.scores import Score
+from dpmerge_core.scoring.threshold import Threshold, threshold_for
 from dpmerge_core.steps import Evidence, by_part, parts_in, weakest_evidence
 
 STEPWISE_CAVEAT = (
@@ -78,7 +82,7 @@ class Evaluation:
             return None if self.score is None else self.score.value
         parts = self.breakdown("class")
         rows = sum(part.rows for part in parts)
-        return sum(part.score.value * part.rows for part in parts) / rows if parts else None
+        return sum((part.accuracy or 0) * part.rows for part in parts) / rows if parts else None
 
     def breakdown(self, by: str) -> list[Part]:
         """`by` is 'class' or 'group'."""
@@ -86,6 +90,22 @@ class Evaluation:
             return []
         chosen = self.merge.chosen(self.portfolio)
         return breakdown(self.scorer, *chosen, lottery=self.is_lottery, by=by)
+
+    def threshold_of(self, outcome: Outcome) -> Threshold | None:
+        return threshold_for(self.scorer, *outcome)
+
+    @property
+    def threshold(self) -> Threshold | None:
+        """None for a random pick, each of whose outcomes has its own."""
+        return None if self.is_lottery else self.threshold_of(next(iter(self.outcomes)))
+
+    @property
+    def probabilities(self) -> NDArray[np.float64] | None:
+        """What was scored: each validation row's chance of each class. None for a random pick."""
+        if self.is_lottery or self.score is None or self.score.influence is None:
+            return None
+        found = self.scorer.predictions(*next(iter(self.outcomes)))
+        return np.exp(found.log_probabilities) if found.classes else None
 
     def _metric_json(self) -> dict[str, Any] | None:
         if self.score is None:
@@ -136,6 +156,7 @@ class Evaluation:
             "baselines": {key: json_epsilon(value) for key, value in self.baselines.items()},
             "accuracy": self.accuracy,
             "metric": self._metric_json(),
+            "threshold": self.threshold and self.threshold.to_json(),
             **{f"by_{by}": [p.to_json() for p in self.breakdown(by)] for by in ("class", "group")},
             "models": [
                 {
@@ -177,6 +198,7 @@ def evaluate(
     others = [model for model in portfolio.of_their_runs(models) if model not in involved]
     warnings += [one for one in portfolio.notices_about(others) if one.code == noise_check.CODE]
     warnings += _delta_warnings(involved, delta)
+    warnings += fitting.warnings(portfolio, models, bool(validation and validation.preprocessing))
     warnings += checks.about_models(scorer, models)
     if score and merge.method == "lc":
         warnings += checks.about_average(scorer, models, score)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from dpmerge_core.accounting import figures
 from dpmerge_core.common.display import listing, quoted, show_epsilon
 from dpmerge_core.common.errors import InputError
-from dpmerge_core.portfolio import seeds
+from dpmerge_core.portfolio import fitting, seeds
 from dpmerge_core.portfolio.own_steps import Resolution
 from dpmerge_core.portfolio.units import unit_key
 from dpmerge_core.reading.checkpoints.checkpoint_info import Checkpoint
@@ -132,6 +132,8 @@ def _check_saved_state(model: Resolution, checkpoint: Checkpoint) -> None:
 
 def check_export(model: Resolution) -> None:
     """What the export that it is, or began from, passes on."""
+    if model.export and model.export.private_preprocessing:
+        model.training = replace(model.training, fitted_on=fitting.PRIVATE)
     if model.export and model.export.guessable_seed:
         model.warn(
             seeds.GUESSABLE,

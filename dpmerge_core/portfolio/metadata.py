@@ -81,6 +81,8 @@ class Training:
     architecture: str | None = None
     layers: str | None = None
     norm_groups: int | None = None
+    input_names: tuple[str, ...] | None = None
+    fitted_on: str | None = None  # what the preprocessing was
     input_shape: tuple[int, ...] | None = None
     input_scale: float | None = None
     input_mean: tuple[float, ...] | None = None

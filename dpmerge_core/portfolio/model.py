@@ -76,6 +76,7 @@ class Portfolio:
     folder: Path | None = None  # what the file cells are relative to
     factories: tuple[Factory, ...] = ()
     records_per_person: int | None = None
+    fitted_on: str | None = None  # as the column, for all the models
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -128,6 +128,8 @@ def _combined(where: str, sources: Sequence[Source]) -> Training:
     for costlier in ("shuffle", "full"):
         if costlier in values("sampling"):
             combined["sampling"] = costlier
+    if "private" in values("fitted_on"):
+        combined["fitted_on"] = "private"
     combined |= {column: max(values(column)) for column in _LARGEST_COUNTS if column in combined}
     if others := [name for name in values("optimizer") if name not in ("sgd", "dpsgd")]:
         combined["optimizer"] = others[0]

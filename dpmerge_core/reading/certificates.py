@@ -22,6 +22,7 @@ class Export:
     unit: str
     hashes: frozenset[str]
     guessable_seed: bool = False
+    private_preprocessing: bool = False
 
 
 def read_certificate(path: Path) -> Certificate:
@@ -40,7 +41,11 @@ def read_certificate(path: Path) -> Certificate:
 def read_export(path: Path) -> Export:
     found = read_certificate(path)
     return Export(
-        found.revealed(), found.unit, frozenset(found.sha256.values()), found.guessable_seed
+        found.revealed(),
+        found.unit,
+        frozenset(found.sha256.values()),
+        found.guessable_seed,
+        found.private_preprocessing,
     )
 
 

@@ -1,33 +1,34 @@
 """Finds a portfolio in a runs table, a folder or a zip."""
 
-import atexit
 import os
 import re
-import shutil
-import tempfile
 import zipfile
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
-from dpmerge_core.common import limits
+from dpmerge_core.common import limits, storage
 from dpmerge_core.common.display import listing
 from dpmerge_core.common.errors import InputError, Notice
 from dpmerge_core.formats.rows import Row
 from dpmerge_core.reading import archive, directory
-from dpmerge_core.reading.checkpoints import ranks, shards
+from dpmerge_core.reading.checkpoints import companions, ranks, shards
 from dpmerge_core.reading.directory import folded
-from dpmerge_core.reading.settings.files import WEIGHTS, with_nearby
+from dpmerge_core.reading.settings.files import WEIGHTS, is_settings_file, with_nearby
 from dpmerge_core.reading.tables import runs_table
 from dpmerge_core.reading.validation import examples
 from dpmerge_core.reading.validation.arrays import NAMES
+from dpmerge_core.reading.validation.preprocessing import is_pipeline
 
 CHECKPOINTS = WEIGHTS
 _VALIDATION_STEMS = ("validation", "valid", "val")
 # What trainers save beside a model.
 _NOT_MODELS = re.compile(
     r"optimizer|scheduler|scaler|training_args|rng_state(_\d+)?|.*_optim_states"
+)
+_OF_A_MODEL = re.compile(
+    r"(certificate.*|serving|vocab|.*tokens.*|(tokenizer|adapter|generation|.*processor).*)\.json"
 )
 # One model in the formats that a folder may hold side by side, in the order that loaders try them.
 _USUAL_NAMES = (
@@ -51,8 +52,7 @@ def discover(path: Path) -> tuple[Path, list[Row], list[Notice]]:
     if path.suffix.lower() == ".dpmerge":
         raise InputError(f"{path.name}: this is a saved workspace. Open it with `dpmerge app`.")
     if path.suffix.lower() == ".zip" and path.is_file():
-        folder = Path(tempfile.mkdtemp(prefix="dpmerge-"))
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        folder = storage.until_exit()
         archive.unpack(path, folder)
         return _in_folder(folder, path.name, zipped=True)
     if path.is_dir():
@@ -60,6 +60,8 @@ def discover(path: Path) -> tuple[Path, list[Row], list[Notice]]:
     ranks.check_name(path)
     alone = [Row(path.name, {"file": path.name})]
     rows, notices = (alone, []) if is_checkpoint(path) else runs_table.read_runs_table(path)
+    files = (locate(path.parent, row.cells["file"], path) for row in rows if "file" in row.cells)
+    notices = notices + _unused_json(list(filter(None, files)))
     return path.parent, _with_settings(rows, path.parent, path.parent), notices
 
 
@@ -91,7 +93,8 @@ def _in_folder(
     base = table.parent if table else folder
     files = [Path(os.path.relpath(file, base)).as_posix() for file in contents.checkpoints]
     if table is None:
-        return base, _with_settings([Row(file, {"file": file}) for file in files], base, folder), []
+        rows = [Row(file, {"file": file}) for file in files]
+        return base, _with_settings(rows, base, folder), _unused_json(contents.checkpoints)
     rows, notices = runs_table.read_runs_table(table)
     rows = attach_by_name(rows, files)
     listed = {locate(base, row.cells["file"], folder) for row in rows if "file" in row.cells}
@@ -101,7 +104,29 @@ def _in_folder(
             "not even all-in. Add a row for each that was trained on this data."
         )
         notices.append(Notice("unlisted_files", message))
+    notices += _unused_json(contents.checkpoints)
     return base, _with_settings(rows, base, folder, zipped), notices
+
+
+@directory.one_scan()
+def _unused_json(checkpoints: Sequence[Path]) -> list[Notice]:
+    """One that was meant as a sidecar may hold what raises ε."""
+    unused = []
+    for parent in dict.fromkeys(file.parent for file in checkpoints if file.parent.is_dir()):
+        files = sorted(parent.iterdir())
+        sidecars = {companions.sidecar_of(one) for one in files if is_checkpoint(one)}
+        unused += [
+            path.name
+            for path in files
+            if path.suffix.lower() == ".json" and path not in sidecars
+            if not (archive.is_litter((path.name,)) or _OF_A_MODEL.fullmatch(path.name))
+            if not (is_checkpoint(path) or is_settings_file(path))
+        ]
+    message = (
+        f"{listing(dict.fromkeys(unused))}: this was not read. If it describes a checkpoint, name "
+        "it after that, as model.json for model.pt."
+    )
+    return [Notice("unused_json", message)] * bool(unused)
 
 
 def survey(folder: Path) -> Contents:
@@ -147,7 +172,7 @@ def _is_table(path: Path) -> bool:
     return runs_table.is_runs_table(path)
 
 
-def _named_validation(path: Path) -> bool:
+def is_named_validation(path: Path) -> bool:
     if path.stem.lower() not in _VALIDATION_STEMS:
         return False
     if path.is_dir():
@@ -157,8 +182,8 @@ def _named_validation(path: Path) -> bool:
 
 def is_validation(path: Path) -> bool:
     suffix = path.suffix.lower()
-    if _named_validation(path) or suffix not in (".npz", ".zip"):
-        return _named_validation(path)
+    if is_named_validation(path) or suffix not in (".npz", ".zip"):
+        return is_named_validation(path)
     try:
         with zipfile.ZipFile(path) as zipped:
             names = [n.lower() for n in zipped.namelist() if not archive.is_litter(Path(n).parts)]
@@ -178,7 +203,19 @@ def choose_table(found: Sequence[Path], label: str) -> Path | None:
 
 
 def validation_in(folder: Path) -> Path | None:
-    return next(filter(_named_validation, sorted(folder.iterdir())), None)
+    return next(filter(is_named_validation, sorted(folder.iterdir())), None)
+
+
+def is_named_pipeline(path: Path) -> bool:
+    return path.stem.lower().startswith("preprocess") and is_pipeline(path)
+
+
+def pipeline_in(folder: Path) -> Path | None:
+    found = list(filter(is_named_pipeline, sorted(folder.iterdir())))
+    if len(found) > 1:
+        names = listing(path.name for path in found)
+        raise InputError(f"{folder}: it holds {names}. Name the one to use with --preprocess.")
+    return found[0] if found else None
 
 
 def attach_by_name(rows: Sequence[Row], files: Sequence[str]) -> list[Row]:

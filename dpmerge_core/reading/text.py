@@ -5,6 +5,7 @@ import io
 import json
 import re
 import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -95,6 +96,20 @@ def key_of(heading: str) -> str:
     """'Noise Multiplier (σ)', 'noise-multiplier' and 'noiseMultiplier' are one key."""
     heading = unicodedata.normalize("NFKC", heading).casefold()
     return re.sub(r"[\W_]+", "", re.sub(r"(?<=\w)\s*[(\[].*[)\]]", "", heading))
+
+
+def matched(wanted: Iterable[str], headings: Iterable[str]) -> dict[str, str]:
+    """Each wanted name's heading: its own, or the only one that is spelt much like it."""
+    exact, alike = set(headings), defaultdict(list)
+    for heading in exact:
+        alike[key_of(heading)].append(heading)
+    found = {name: [name] if name in exact else alike[key_of(name)] for name in wanted}
+    uses = Counter(one[0] for one in found.values() if len(one) == 1)
+    return {
+        name: one[0]
+        for name, one in found.items()
+        if name in exact or (len(one) == 1 and uses[one[0]] == 1)
+    }
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:

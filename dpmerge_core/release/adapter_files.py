@@ -29,11 +29,10 @@ def config(models: Sequence[Model], shapes: lora.Shapes) -> dict[str, Any] | Non
         return None
     rank = max(ranks.values())
     alpha = first.training.lora_alpha if alone else rank
-    base = re.fullmatch(r"hf:(\w[\w.-]*(/\w[\w.-]*)?)", first.training.architecture or "")
     revision = re.fullmatch(r"\w[\w./-]*", str(given.get("revision") or ""))
     return {
         "peft_type": "LORA",
-        "base_model_name_or_path": base and base[1],
+        "base_model_name_or_path": base_name(first),
         "revision": revision and revision[0],
         "target_modules": sorted(ranks),
         **{key: given[key] for key in adapter_settings.PLACEMENT if given.get(key) is not None},
@@ -48,6 +47,12 @@ def config(models: Sequence[Model], shapes: lora.Shapes) -> dict[str, Any] | Non
         "use_dora": any(one.magnitude for one in adapters),
         "lora_bias": any(one.bias for one in adapters),
     }
+
+
+def base_name(model: Model) -> str | None:
+    """Its name on the hub. A path would say something of the machine that trained it."""
+    base = re.fullmatch(r"hf:(\w[\w.-]*(/\w[\w.-]*)?)", model.training.architecture or "")
+    return base[1] if base else None
 
 
 def _pattern(values: Mapping[str, float], usual: float | None) -> dict[str, float]:

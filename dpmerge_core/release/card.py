@@ -1,12 +1,16 @@
-"""The model card. It is written from the certificate alone, so it can leak nothing more."""
+"""The model card. It is written from what is public alone, so it can leak nothing more."""
 
-import json
+import math
 import re
 from decimal import Decimal
 
+import yaml
+
 from dpmerge_core.common.display import escape_markdown, show_epsilon
 from dpmerge_core.formats.certificate import Certificate, StatedEpsilon
-from dpmerge_core.portfolio import evidence
+from dpmerge_core.formats.serving import Serving
+from dpmerge_core.portfolio import evidence, fitting
+from dpmerge_core.release.serving import NOT_INCLUDED, PIPELINE
 
 _ASSUMPTIONS = """\
 - The training metadata is true, and the noise and the batch sampling were secret and independent.
@@ -28,6 +32,17 @@ from peft import PeftModel
 
 model = PeftModel.from_pretrained(base_model, ".")"""
 
+_LOAD_PIPELINE = """\
+from transformers import pipeline
+
+classify = pipeline("{task}", model=".")"""
+_PREPARE = f"""
+
+import skops.io
+
+preprocessing = skops.io.load("{PIPELINE}", trusted=["numpy.dtype"])
+inputs = preprocessing.transform(table)"""
+
 
 def figures_in(card: str) -> list[str]:
     """Each 'ε = …' and 'δ = …'."""
@@ -39,12 +54,54 @@ def _yaml(number: float) -> str:
     return f"{Decimal(repr(float(number))):f}"
 
 
+def _text(value: str) -> str:
+    """JSON would write an emoji as two halves, which YAML refuses."""
+    return yaml.safe_dump(value, default_style='"', width=math.inf).strip()
+
+
+def _header(certificate: Certificate, serving: Serving) -> str:
+    adapter = "adapter_config.json" in certificate.sha256
+    lines = [
+        f"library_name: {'peft' if adapter else 'transformers' if serving.task else 'pytorch'}"
+    ]
+    lines += [f"base_model: {_text(name)}" for name in [serving.base_model] if name]
+    return "\n".join(lines + [f"pipeline_tag: {task}" for task in [serving.task] if task])
+
+
+def _use(certificate: Certificate, serving: Serving) -> str:
+    adapter = "adapter_config.json" in certificate.sha256
+    code = _LOAD_ADAPTER if adapter else _LOAD
+    if serving.task and "tokenizer.json" in certificate.sha256:
+        code = _LOAD_PIPELINE.format(task=serving.task)
+    notes = []
+    if adapter:
+        base = f" for {escape_markdown(serving.base_model)}" if serving.base_model else ""
+        notes.append(
+            f"These are LoRA adapters{base}. **Install peft**: without it, transformers leaves "
+            "them out."
+        )
+    if serving.preprocessing == NOT_INCLUDED:
+        notes.append("Its inputs come from a preprocessing step that is not included.")
+    if "serving.json" in certificate.sha256:
+        notes.append("`serving.json` has its labels, and its inputs in their order.")
+    if serving.threshold is not None:
+        notes.append(
+            f"Say {escape_markdown(serving.labels[1])} where that label's probability is above "
+            f"{serving.threshold:.10g}."
+            + " That was chosen on validation data, which ε does not cover."
+            * serving.threshold_chosen
+        )
+    code += _PREPARE * (serving.preprocessing == PIPELINE)
+    return f"```python\n{code}\n```\n\n{' '.join(notes)}".strip()
+
+
 def _line(figure: StatedEpsilon) -> str:
     epsilon, by_pld, by_rdp = map(show_epsilon, (figure.epsilon, figure.pld, figure.rdp))
     return f"**ε = {epsilon}** (PLD {by_pld}, RDP {by_rdp})"
 
 
-def model_card(certificate: Certificate) -> str:
+def model_card(certificate: Certificate, serving: Serving | None = None) -> str:
+    serving = serving or Serving()
     outcomes = certificate.outcomes
     runs = [run for outcome in outcomes for run in outcome.runs]
     if len(outcomes) > 1:
@@ -82,7 +139,8 @@ def model_card(certificate: Certificate) -> str:
             "which was fixed in advance,\n  so the figure is that of the worst part. If one lies "
             "in two, the figure is too small for it.\n"
         )
-    use = _LOAD_ADAPTER if "adapter_config.json" in certificate.sha256 else _LOAD
+    if certificate.private_preprocessing:
+        guarantee += f"\n\n**{fitting.NOT_COVERED}**"
     own, records = (
         certificate.released_model,
         max((r.records_per_person for r in runs), default=1),
@@ -98,13 +156,13 @@ def model_card(certificate: Certificate) -> str:
     count = len(outcomes[certificate.released_outcome].runs)
     return f"""\
 ---
-library_name: pytorch
+{_header(certificate, serving)}
 tags:
 - differential-privacy
 differential_privacy:
   epsilon: {_yaml(own.epsilon)}
   delta: {_yaml(certificate.delta)}
-  unit: {json.dumps(certificate.protects)}
+  unit: {_text(certificate.protects)}
   neighbouring: add-or-remove
   evidence: {certificate.evidence}
 ---
@@ -134,9 +192,7 @@ the smaller counts. {escape_markdown(notes)}
 {_NOT_COVERED}
 ## Use and check
 
-```python
-{use}
-```
+{_use(certificate, serving)}
 
 `dpmerge verify .` recomputes ε from `certificate.json`, and checks the weights' hashes.
 """

@@ -14,10 +14,11 @@ from dpmerge_core.merging.certified import certified_figure, own_figure
 from dpmerge_core.merging.evaluation import STEPWISE_CAVEAT, Evaluation, evaluate
 from dpmerge_core.merging.merge import Merge, merge_of
 from dpmerge_core.merging.outcomes import Outcome, guarantee_of
-from dpmerge_core.portfolio import noise_check
+from dpmerge_core.portfolio import fitting, noise_check
 from dpmerge_core.portfolio.model import NoiseCheck
-from dpmerge_core.release import draws, earlier, reused_seeds
+from dpmerge_core.release import draws, earlier, reused_seeds, serving
 from dpmerge_core.release.draws import DrawStanding
+from dpmerge_core.release.serving import Bundle
 from dpmerge_core.release.spending import Spending, spending
 from dpmerge_core.steps import union
 
@@ -46,6 +47,7 @@ class Obstacles:
     required: tuple[Notice, ...] = ()  # acknowledgements
     # An assumption that the app asks the user to confirm. Elsewhere it is recorded as assumed.
     optional: tuple[Notice, ...] = ()
+    choices: tuple[Notice, ...] = ()  # files that ship only if they are acknowledged
 
 
 def only_one_of(names: Sequence[str]) -> str:
@@ -154,8 +156,15 @@ class Decision:
 
     @property
     def warnings(self) -> tuple[Notice, ...]:
-        """The evaluation's, and those about the charge."""
-        return tuple(dict.fromkeys((*self.evaluation.warnings, *self.spending.warnings)))
+        """The evaluation's, and those about the charge and the files."""
+        files = (one for bundle in self.bundles.values() for one in bundle.warnings)
+        return tuple(dict.fromkeys((*self.evaluation.warnings, *self.spending.warnings, *files)))
+
+    # The files
+
+    @cached_property
+    def bundles(self) -> dict[Outcome, Bundle]:
+        return {one: Bundle(self.proposed, one, self.request.acknowledged) for one in self.possible}
 
     # What blocks the export
 
@@ -167,21 +176,28 @@ class Decision:
         refusal = self._unbounded() or self._over_target() or self._earlier_releases[0] or same_seed
         required = [self._stepwise_only(), self._over_target_draw(), spent.dataset_typo_warning]
         required += [*self._changed_metadata, same_run, *self._too_little_noise()]
+        asked = (one.message for one in self.proposed.warnings if one.code == fitting.OPEN)
         return Obstacles(
-            refusal, spent.over_budget, tuple(filter(None, required)), self._assumed_sampling()
-        )
+            refusal or next(asked, None), spent.over_budget, tuple(filter(None, required)),
+            self._assumed_sampling(), serving.choices(self.bundles.values()),
+        )  # fmt: skip
+
+    @property
+    def blocking(self) -> list[str]:
+        """Each obstacle that the request does not clear."""
+        obstacles, request = self.obstacles, self.request
+        found = [obstacles.refusal] if obstacles.refusal else []
+        if obstacles.over_budget and not (request.override or "").strip():
+            lines = [f"{obstacles.over_budget} To go ahead, give a reason with --override."]
+            found.append("\n".join([*lines, *(one.message for one in self.spending.warnings)]))
+        missing = [one for one in obstacles.required if one.code not in request.acknowledged]
+        lines = [f"{n.message} To accept this, add --acknowledge {n.code}." for n in missing]
+        return found + ["\n".join(lines)] * bool(lines)
 
     def check(self) -> None:
         """Raises Refused unless the request clears every obstacle."""
-        obstacles, request = self.obstacles, self.request
-        if obstacles.refusal:
-            raise Refused(obstacles.refusal)
-        if obstacles.over_budget and not (request.override or "").strip():
-            lines = [f"{obstacles.over_budget} To go ahead, give a reason with --override."]
-            raise Refused("\n".join([*lines, *(one.message for one in self.spending.warnings)]))
-        if missing := [one for one in obstacles.required if one.code not in request.acknowledged]:
-            lines = [f"{n.message} To accept this, add --acknowledge {n.code}." for n in missing]
-            raise Refused("\n".join(lines))
+        if blocking := self.blocking:
+            raise Refused(blocking[0])
 
     @cached_property
     def _own(self) -> dict[str, EpsilonBounds]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-from dpmerge_core.accounting.figures import EpsilonBounds
+from dpmerge_core.accounting.figures import EpsilonBounds, or_infinity
 from dpmerge_core.accounting.guarantee import Guarantee
 from dpmerge_core.common import storage
 from dpmerge_core.common.display import round_up, show_epsilon
@@ -17,7 +17,7 @@ from dpmerge_core.formats.stored import Stored
 from dpmerge_core.ledger.store import Ledger
 from dpmerge_core.merging.evaluation import Evaluation
 from dpmerge_core.merging.outcomes import Outcome
-from dpmerge_core.portfolio import seeds
+from dpmerge_core.portfolio import fitting, seeds
 from dpmerge_core.reading.checkpoints import shards
 from dpmerge_core.release import card, draws, entering, folder, weights
 from dpmerge_core.release.decision import Decision, Request, decide
@@ -38,6 +38,8 @@ class Release:
         entry: Its number in the ledger.
         dataset: The name that it was charged to.
         evidence: How the least well known of its runs is known.
+        threshold: For two classes, the probability of the second above which it is said.
+        registered: Its address in MLflow, if it was registered.
     """
 
     folder: Path
@@ -48,6 +50,8 @@ class Release:
     entry: int
     dataset: str
     evidence: Evidence
+    threshold: float | None = None
+    registered: str | None = None
 
 
 def export(evaluation: Evaluation, out: Path, ledger: Ledger, request: Request) -> Release:
@@ -75,18 +79,59 @@ def export(evaluation: Evaluation, out: Path, ledger: Ledger, request: Request) 
         drawn = shipped.models[0].name if evaluation.is_lottery else None
         with folder.failing_as(out, entry.number):
             merged = merged or weights.merged(shipped, evaluation.portfolio)
-            files = weights.write(scratch / "public", shipped, merged)
+            bundle = decision.bundles[shipped]
+            files = weights.write(scratch / "public", bundle, merged)
             stated = _certificate(decision, guarantee, keys, files)
             _write_json(scratch / "public" / "certificate.json", stated)
-            (scratch / "public" / "README.md").write_text(card.model_card(stated), encoding="utf-8")
+            text = card.model_card(stated, bundle.serving)
+            (scratch / "public" / "README.md").write_text(text, encoding="utf-8")
             _write_json(
-                scratch / "internal" / "record.json", record_of(decision, entry, drawn, hashes)
+                scratch / "internal" / "record.json", record_of(decision, entry, shipped, hashes)
             )
             folder.publish(scratch, out)
     figures = guarantee.figure(), guarantee.own_figure()
     return Release(
-        out, *figures, drawn, decision.warnings, entry.number, entry.body.dataset, stated.evidence
-    )
+        out, *figures, drawn, decision.warnings, entry.number, entry.body.dataset, stated.evidence,
+        bundle.serving.threshold,
+    )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """What an export would do. A draw that is still to be made is shown by its worst outcome."""
+
+    decision: Decision
+    certificate: Certificate | None  # None with no finite ε. It has no hashes, and no real keys.
+    files: tuple[str, ...]  # in public/
+    blocking: tuple[str, ...]
+
+
+def rehearse(
+    evaluation: Evaluation, out: Path | None, ledger: Ledger, request: Request
+) -> Rehearsal:
+    """It draws nothing, and writes no file and no entry."""
+    decision = decide(evaluation, ledger.read(), request)
+    blocking = list(decision.blocking)
+    _input_hashes(evaluation)
+    try:
+        if not decision.obstacles.refusal:
+            _check_second_opinion(decision)
+        if out:
+            with folder.failing_as(out, None):
+                folder.check(out, draws.request_id(evaluation.portfolio, evaluation.merge))
+    except (Refused, InputError) as why:
+        blocking.append(str(why))
+    if not decision.guarantee().figure().finite:
+        return Rehearsal(decision, None, (), tuple(blocking))
+    guarantees = {outcome: decision.guarantee(outcome) for outcome in decision.possible}
+    worst = max(guarantees, key=lambda one: or_infinity(guarantees[one].own_figure().epsilon))
+    if not guarantees[worst].own_figure().finite:
+        return Rehearsal(decision, None, (), tuple(blocking))
+    runs = dict.fromkeys(run.key for outcome in evaluation.outcomes for run in outcome.steps)
+    keys = {key: f"{at:032x}" for at, key in enumerate(runs)}
+    stated = _certificate(decision, guarantees[worst], keys, {})
+    files = (*weights.names(decision.bundles[worst]), "certificate.json", "README.md")
+    return Rehearsal(decision, stated, files, tuple(blocking))
 
 
 def _check_second_opinion(decision: Decision) -> None:
@@ -128,6 +173,7 @@ def _certificate(
     decision: Decision, guarantee: Guarantee, keys: entering.Keys, files: dict[str, str]
 ) -> Certificate:
     portfolio = decision.proposed.portfolio
+    models, _ = decision.proposed.merge.chosen(portfolio)
     return Certificate(
         format=certificate.FORMAT,
         format_version=certificate.VERSION,
@@ -141,6 +187,7 @@ def _certificate(
         outcomes=certificate.outcomes_of(guarantee, keys),
         one_shot_shares=guarantee.one_shot_shares,
         guessable_seed=_had_guessable_seed(decision),
+        private_preprocessing=fitting.fitted_on(portfolio, models) == fitting.PRIVATE,
         unit=portfolio.unit or "record",
         protects=portfolio.protected,
         sha256=files,

@@ -11,6 +11,7 @@ from filelock import FileLock
 
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.common.storage import PARTIAL
+from dpmerge_core.release import serving
 
 
 @contextmanager
@@ -39,7 +40,7 @@ def reserved(out: Path, request: str) -> Iterator[Path]:
         held = FileLock(lock).acquire()
     try:
         with failing_as(out, None):
-            _check(out, request)
+            check(out, request)
             # The lock dies with its process, so these are what a killed export left.
             for stale in out.glob(f"{PARTIAL}*"):
                 shutil.rmtree(stale, ignore_errors=True)
@@ -53,8 +54,8 @@ def reserved(out: Path, request: str) -> Iterator[Path]:
                 out.rmdir()  # only if the export left nothing
 
 
-def _check(out: Path, request: str) -> None:
-    if all(path.name.startswith(".") for path in out.iterdir()):
+def check(out: Path, request: str) -> None:
+    if not out.exists() or all(path.name.startswith(".") for path in out.iterdir()):
         return
     try:
         same = json.loads((out / "internal" / "record.json").read_bytes())["request"] == request
@@ -73,5 +74,8 @@ def publish(scratch: Path, out: Path) -> None:
         if not (out / name).exists():
             (scratch / name).rename(out / name)
             continue
+        # What an earlier try shipped, this one may hold back.
+        for stale in (out / name / file for file in serving.FILES):
+            stale.unlink(missing_ok=True)
         for file in (scratch / name).iterdir():
             file.replace(out / name / file.name)

@@ -10,17 +10,20 @@ from dpmerge_core.common.errors import Notice
 from dpmerge_core.formats.ledger import Entry, ExportEntry
 from dpmerge_core.formats.record import LedgerLink, Record, ValidationFile
 from dpmerge_core.ledger.dataset import UNNAMED
+from dpmerge_core.merging.outcomes import Outcome
 from dpmerge_core.reading.checkpoints import shards
 from dpmerge_core.release.decision import Decision
 
 
 def record_of(
-    decision: Decision, entry: Entry, drawn: str | None, hashes: Mapping[Path, str]
+    decision: Decision, entry: Entry, shipped: Outcome, hashes: Mapping[Path, str]
 ) -> Record:
     """`hashes` has those of the inputs' files."""
     evaluation, body = decision.evaluation, entry.body
     assert isinstance(body, ExportEntry)
     scorer, summary = evaluation.scorer, replace(evaluation, warnings=decision.warnings).to_json()
+    threshold = evaluation.threshold_of(shipped)
+    summary["threshold"] = threshold and threshold.to_json()
     singles, metric, data = scorer.singles(), scorer.metric, scorer.validation
     for model, about in zip(evaluation.portfolio.models, summary["models"], strict=True):
         about[metric.key] = metric.sign * singles[model].value if model in singles else None
@@ -39,14 +42,15 @@ def record_of(
         acknowledgements=_accepted(decision),
         command=_command(decision),
         request=body.request,
-        drawn=drawn,
+        drawn=shipped.models[0].name if evaluation.is_lottery else None,
         ledger=LedgerLink(entry=entry.number, hash=entry.hash, override=body.override),
         **summary,
     )
 
 
 def _accepted(decision: Decision) -> tuple[Notice, ...]:
-    asked = (*decision.obstacles.required, *decision.obstacles.optional)
+    obstacles = decision.obstacles
+    asked = (*obstacles.required, *obstacles.optional, *obstacles.choices)
     return tuple(notice for notice in asked if notice.code in decision.request.acknowledged)
 
 
@@ -61,8 +65,15 @@ def _command(decision: Decision) -> str:
         words += ["--validation", str(data.file)]
         words += ["--label", data.label_column] if data.label_column else []
         words += ["--public-validation"] if data.public else []
-        for flag, value in (("--metric", data.metric), ("--group", data.group)):
-            words += [flag, value] if value else []
+        chosen: dict[str, object] = {
+            "--metric": data.metric,
+            "--group": data.group,
+            "--threshold": data.threshold,
+        }
+        chosen["--preprocess"] = data.preprocessing and data.preprocessing.flag
+        for flag, value in chosen.items():
+            words += [flag, str(value)] if value else []
+    words += ["--fitted-on", portfolio.fitted_on] if portfolio.fitted_on else []
     for factory in portfolio.factories:
         words += ["--model", factory.name]
     if dataset not in (portfolio.dataset, UNNAMED):

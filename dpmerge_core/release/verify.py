@@ -11,7 +11,7 @@ from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.certificate import Certificate, StatedEpsilon
 from dpmerge_core.reading import text
 from dpmerge_core.reading.certificates import read_certificate
-from dpmerge_core.release import card
+from dpmerge_core.release import card, serving
 from dpmerge_core.release.weights import ADAPTER_FILES, LABEL_FILE, WEIGHT_FILES
 from dpmerge_core.steps import Evidence
 
@@ -64,9 +64,8 @@ def verify(path: str | os.PathLike[str]) -> Verification:
         *_compare("released_model", certificate.released_model, guarantee.own_figure()),
         *_card_problems(file.with_name("README.md"), certificate),
     ]
-    hashed = (
-        name for name in (*WEIGHT_FILES, *ADAPTER_FILES, LABEL_FILE) if name in certificate.sha256
-    )
+    known = (*WEIGHT_FILES, *ADAPTER_FILES, LABEL_FILE, *serving.FILES)
+    hashed = (name for name in known if name in certificate.sha256)
     present = tuple(name for name in hashed if (file.parent / name).is_file())
     if not any(name.endswith((".pt", ".safetensors")) for name in present):
         problems.append(f"Neither of {listing(WEIGHT_FILES)} is beside the certificate.")

@@ -1,4 +1,4 @@
-"""Writes an export's weight files."""
+"""Writes an export's weight files, and what ships beside them."""
 
 import json
 import shutil
@@ -11,7 +11,8 @@ from dpmerge_core.common.errors import InputError
 from dpmerge_core.merging.outcomes import Outcome
 from dpmerge_core.portfolio.model import Portfolio
 from dpmerge_core.release import adapter_files
-from dpmerge_core.scoring import Unscorable, labels
+from dpmerge_core.release.serving import PRETRAINED, Bundle
+from dpmerge_core.scoring import Unscorable, labels, lora
 
 if TYPE_CHECKING:
     from dpmerge_core.reading.checkpoints.tensors import Tensors
@@ -41,16 +42,29 @@ def fingerprint(tensors: "Tensors") -> str:
     return fingerprint_in_memory(Path("the average"), tensors)
 
 
-def write(folder: Path, outcome: Outcome, tensors: "Tensors") -> dict[str, str]:
+def names(bundle: Bundle) -> list[str]:
+    """Of the files that `write` would write."""
+    models = bundle.outcome.models
+    found = [*WEIGHT_FILES, *bundle.files, *[PRETRAINED] * bundle.needs_own_weights]
+    found += ADAPTER_FILES if adapter_files.config(models, lora.shapes_of(models[0])) else ()
+    return found + [LABEL_FILE] * any(m.checkpoint and m.checkpoint.labels for m in models)
+
+
+def write(folder: Path, bundle: Bundle, tensors: "Tensors") -> dict[str, str]:
     """Returns each file's hash. Raises OSError where the disk fails."""
     import torch
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
     folder.mkdir()
+    outcome = bundle.outcome
+    for name, content in bundle.files.items():
+        (folder / name).write_bytes(content)
     shapes = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
     config = adapter_files.config(outcome.models, shapes)
     files = {"model.safetensors": tensors}
+    if pretrained := bundle.pretrained_weights(tensors):
+        files[PRETRAINED] = pretrained
     if config:
         names = adapter_files.peft_names(shapes)
         files["adapter_model.safetensors"] = {names[key]: tensors[key] for key in names}

@@ -2,7 +2,7 @@
 
 from dpmerge_core.formats.assessment import Assessment
 from dpmerge_core.merging.evaluation import Evaluation
-from dpmerge_core.portfolio import federated
+from dpmerge_core.portfolio import federated, fitting
 from dpmerge_core.portfolio.units import unit_key
 from dpmerge_core.report.assessment import NO, YES
 
@@ -16,6 +16,8 @@ def known(evaluation: Evaluation) -> dict[str, str]:
         found["several_records"] = YES if portfolio.records_per_person > 1 else NO
     if any(model.training.public_only for model in models):
         found["pretraining"] = YES
+    if fitting.fitted_on(portfolio, models) == fitting.PRIVATE:
+        found["fitted"] = YES
     if data and data.public:
         found["private_validation"] = NO
     if len(models) < len(portfolio.models) or portfolio.left_out:

@@ -1,7 +1,7 @@
 """A merge's score beside the baselines that matter, overall and by subgroup."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,8 +11,8 @@ from dpmerge_core.frontier import retraining
 from dpmerge_core.merging.certified import own_figure
 from dpmerge_core.merging.evaluation import Evaluation, best_single
 from dpmerge_core.scoring import Unscorable
-from dpmerge_core.scoring.breakdown import Part, breakdown
-from dpmerge_core.scoring.metrics import METRICS, Predictions
+from dpmerge_core.scoring.breakdown import Part, breakdown, parts_of
+from dpmerge_core.scoring.metrics import Predictions
 from dpmerge_core.scoring.scorer import Scorer
 
 NO_MODEL = "No model"
@@ -29,17 +29,17 @@ class Comparison:
 
 
 def _guessing(scorer: Scorer) -> Predictions | None:
-    """Always the commonest label, or the labels' mean."""
+    """Each label's share as its probability, or under regression the labels' mean."""
     model = next(iter(scorer.measured()), None)
     if model is None:
         return None
     seen = scorer.predictions((model,), (1.0,))
     outputs = np.zeros((len(seen.truth), len(seen.classes) or 1), np.float32)
     if seen.classes:
-        outputs[:, np.bincount(seen.truth).argmax()] = 1
+        outputs[:] = np.log(np.bincount(seen.truth, minlength=len(seen.classes)) + 1e-9)
     else:
         outputs[:] = seen.truth.mean()
-    return Predictions(outputs, seen.truth, seen.classes)
+    return replace(seen, outputs=outputs)
 
 
 def compare(
@@ -49,10 +49,9 @@ def compare(
     scorer, metric, data = first.scorer, first.scorer.metric, first.scorer.validation
     guessing = _guessing(scorer)
     groups, codes = data.groups if data and data.group and guessing else ([], None)
-    by_group = METRICS["accuracy" if guessing is None or guessing.classes else "rmse"]
 
     def row(name: str, epsilon: str, score: float | None, parts: Sequence[Part]) -> list[str]:
-        found = {part.name: by_group.show(part.score.value) for part in parts}
+        found = {part.name: part.shown for part in parts}
         return [
             name,
             epsilon,
@@ -84,10 +83,7 @@ def compare(
     except Unscorable:
         floor = None
     if guessing:
-        parts = [
-            Part(g, 0, by_group.of(guessing.part(np.asarray(codes == at))), by_group)
-            for at, g in enumerate(groups)
-        ]
+        parts = [] if codes is None else parts_of([guessing], [1.0], metric, groups, codes)
         rows.append(
             row(
                 f"{NO_MODEL} (always {'the commonest label' if guessing.classes else 'the mean'})",
@@ -104,13 +100,12 @@ def compare(
                 f"{one.name or 'A baseline'} (as entered)",
                 "n/a",
                 shown,
-                *("n/a" if c is None else by_group.show(by_group.sign * c) for c in cells),
+                *("n/a" if c is None else metric.show(metric.sign * c) for c in cells),
             ]
         )
     sizes = [f"{group} {np.count_nonzero(codes == at):,}" for at, group in enumerate(groups)]
     note = (
-        f"Subgroups show the {by_group.title.replace('Acc', 'acc')}. Their validation rows: "
-        f"{', '.join(sizes)}."
+        f"Subgroups show the same score. Their validation rows: {', '.join(sizes)}."
         if groups
         else ""
     )

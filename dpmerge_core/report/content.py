@@ -6,6 +6,7 @@ from dpmerge_core.common.display import show_epsilon, show_risk, show_share
 from dpmerge_core.ledger import log
 from dpmerge_core.ledger.dataset import UNNAMED
 from dpmerge_core.merging.certified import own_figure
+from dpmerge_core.portfolio import fitting
 from dpmerge_core.portfolio.evidence import sentence
 from dpmerge_core.report import (
     annex,
@@ -15,6 +16,7 @@ from dpmerge_core.report import (
     comparison,
     context,
     evidence,
+    losses,
     risks,
 )
 from dpmerge_core.report.blocks import OPEN, Block, bullets, fields, image, table
@@ -86,7 +88,9 @@ def _summary(case: Case, compared: comparison.Comparison) -> list[Block]:
         _brief(one, 260, f"{one.partition(':')[0]}. See the assessment.") for one in grave[:4]
     ]
     doubts += [f"There are {len(grave) - 4} more of these."] * (len(grave) > 4)
-    doubts += [_brief(w.message, 190, "") for w in evaluation.warnings[: max(2 - len(grave), 0)]]
+    doubts += [fitting.NOT_COVERED] * (given.get("fitted") == assessment.YES)
+    warnings = [w.message for w in evaluation.warnings if w.message not in doubts]
+    doubts += [_brief(one, 190, "") for one in warnings[: max(2 - len(doubts), 0)]]
     if evaluation.is_lottery and not evaluation.fallback_outcomes:
         worst = max(
             own_figure(m, evaluation.delta).epsilon or 0.0
@@ -280,6 +284,14 @@ def _options(case: Case, compared: comparison.Comparison) -> list[Block]:
             )
         )
     found += [Block("note", compared.note)] * bool(compared.note)
+    if threshold := case.evaluation.threshold:
+        found.append(Block("text", f"The decision threshold. {threshold.sentence}"))
+    if lost := losses.as_epsilon_falls(case.evaluation.scorer, case.evaluation.delta):
+        found += [
+            Block("subheading", "Who loses most as ε falls"),
+            Block("text", lost.sentence),
+            table(lost.columns, lost.rows, 2),
+        ]
     if plot := charts.pareto(case.options, case.target, case.decision.ledger):
         found.append(image(plot, f"{title} against ε"))
     if why := comparison.shortfall(case.options, case.target, compared):

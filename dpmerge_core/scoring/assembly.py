@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 
 from dpmerge_core.portfolio.model import Model, Portfolio
 from dpmerge_core.reading.checkpoints.adapter_keys import plain_name
@@ -51,14 +52,31 @@ def tensors(
     load: averaging.Load,
 ) -> Tensors:
     """`preloaded` is what the network's own module holds."""
+    under = _under(models[0], portfolio, preloaded, load)
+    merged = averaging.average(models, weights, load, lambda: preloaded | under)
+    return _over(models, merged, under, preloaded, fold=True)
+
+
+def laid_over_base(
+    models: Sequence[Model], merged: Tensors, portfolio: Portfolio, preloaded: Tensors, fold: bool
+) -> Tensors:
+    """The same for an average that is at hand. Without `fold`, its adapters are left out."""
+    under = _under(models[0], portfolio, preloaded, averaging.load)
+    return _over(models, merged, under, preloaded, fold)
+
+
+def _under(model: Model, portfolio: Portfolio, preloaded: Tensors, load: averaging.Load) -> Tensors:
+    base = base_of(model, portfolio)
+    return tensors([base], [1.0], portfolio, preloaded, load) if base else {}
+
+
+def _over(
+    models: Sequence[Model], merged: Tensors, under: Tensors, preloaded: Tensors, fold: bool
+) -> Tensors:
     first = models[0]
-    base = base_of(first, portfolio)
-    found = tensors([base], [1.0], portfolio, preloaded, load) if base else {}
-    frozen = preloaded | found
-    merged = averaging.average(models, weights, load, lambda: frozen)
     own = {plain_name(key): merged[key] for key in _running(first)}
-    found |= {key: t.float() if t.is_floating_point() else t for key, t in own.items()}
-    for adapter in lora.adapters(lora.shapes_of(first)):
+    found = under | {key: t.float() if t.is_floating_point() else t for key, t in own.items()}
+    for adapter in lora.adapters(lora.shapes_of(first)) if fold else ():
         weight = updates.base_tensor(preloaded | found, adapter.target)
         # An average has a scale of 1, and a file's own base weight is already without the start.
         alone = len(models) == 1
@@ -75,11 +93,20 @@ def tensors(
 def frozen_base(model: Model, portfolio: Portfolio) -> Tensors:
     """What lies under a model's adapters: its parent's file, or its network's own tensors."""
     found = shapes(model, portfolio)
-    base, targets = base_of(model, portfolio), lora.adapters(lora.shapes_of(model))
+    targets = lora.adapters(lora.shapes_of(model))
     preloaded: Tensors = {}
     if any(adapter.target not in found for adapter in targets):
-        network = choice.network_for(found, model.training, portfolio.factories, lambda: None)
-        preloaded = network.preloaded
-    return preloaded | (
-        tensors([base], [1.0], portfolio, preloaded, averaging.load) if base else {}
-    )
+        places = folders(model, portfolio)
+        preloaded = choice.network_for(
+            found, model.training, portfolio.factories, places, lambda: None
+        ).preloaded
+    return preloaded | _under(model, portfolio, preloaded, averaging.load)
+
+
+def folders(model: Model, portfolio: Portfolio) -> list[Path]:
+    """Where its config and tokenizer may be: beside it, or beside its base."""
+    base = base_of(model, portfolio)
+    return [
+        *([model.file.parent] if model.file else []),
+        *(folders(base, portfolio) if base else []),
+    ]

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpmerge_core.portfolio.model import Model
-from dpmerge_core.scoring import scores
-from dpmerge_core.scoring.metrics import METRICS, Metric
+from dpmerge_core.scoring import Unscorable, scores
+from dpmerge_core.scoring.metrics import METRICS, Metric, Predictions
 from dpmerge_core.scoring.scorer import Scorer
 from dpmerge_core.scoring.scores import Score
 
@@ -18,16 +18,22 @@ from dpmerge_core.scoring.scores import Score
 class Part:
     name: str
     rows: int
-    score: Score
+    score: Score | None  # None where the metric needs a class that these rows lack
     metric: Metric
+    accuracy: float | None
+
+    @property
+    def shown(self) -> str:
+        return self.metric.show(self.score.value) if self.score else "n/a"
 
     def to_json(self) -> dict[str, Any]:
-        ends = self.metric.interval(self.score) or ()
+        ends = (self.score and self.metric.interval(self.score)) or ()
         sign = self.metric.sign
         return {
             "name": self.name,
             "rows": self.rows,
-            self.metric.key: sign * self.score.value,
+            **({} if self.accuracy is None else {"accuracy": self.accuracy}),
+            self.metric.key: self.score and sign * self.score.value,
             "interval": sorted(sign * end for end in ends),
         }
 
@@ -35,7 +41,7 @@ class Part:
 def breakdown(
     scorer: Scorer, models: tuple[Model, ...], weights: tuple[float, ...], *, lottery: bool, by: str
 ) -> list[Part]:
-    """Accuracy, or under regression RMSE, `by` 'class' or 'group'. Empty where there is none."""
+    """Accuracy `by` 'class', or the scorer's metric by 'group'. Empty where there is none."""
     data = scorer.validation
     if data is None or not set(models) <= scorer.measured().keys():
         return []
@@ -50,15 +56,27 @@ def breakdown(
         names, codes = first.classes, first.truth
     else:
         return []
-    metric = METRICS["accuracy" if first.classes else "rmse"]
+    metric = scorer.metric if by == "group" else METRICS["accuracy"]
+    return parts_of(outcomes, weights if lottery else [1.0], metric, names, codes)
 
-    def score(rows: NDArray[Any]) -> Score:
-        each = [metric.of(outcome.part(rows)) for outcome in outcomes]
-        return scores.expected(each, weights if lottery else [1.0])
+
+def parts_of(
+    outcomes: Sequence[Predictions],
+    chances: Sequence[float],
+    metric: Metric,
+    names: Sequence[str],
+    codes: NDArray[Any],
+) -> list[Part]:
+    def score(by: Metric, rows: NDArray[Any]) -> Score | None:
+        try:
+            return scores.expected([by.of(outcome.part(rows)) for outcome in outcomes], chances)
+        except Unscorable:
+            return None
+
+    def part(name: str, rows: NDArray[Any]) -> Part:
+        found = score(metric, rows)
+        right = found if metric.key == "accuracy" else score(METRICS["accuracy"], rows)
+        return Part(name, len(rows), found, metric, right.value if right else None)
 
     members = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
-    return [
-        Part(name, len(rows), score(rows), metric)
-        for name, rows in zip(names, members, strict=False)
-        if len(rows)
-    ]
+    return [part(name, rows) for name, rows in zip(names, members, strict=False) if len(rows)]

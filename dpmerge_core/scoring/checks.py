@@ -25,11 +25,17 @@ def about_models(scorer: Scorer, models: Sequence[Model]) -> list[Notice]:
         found.append(Notice("near_chance", message))
     if guessed := [m.name for m in measured if scorer.runner([m]).setup(m).network.guessed]:
         message = (
-            f"{listing(guessed)}: a CNN's tensors do not tell its strides, padding or pooling, so "
-            "dpmerge took the usual layout that scores best. Check it under the assumptions, and "
-            "put it in the layers column to confirm or correct it. ε is not affected."
+            f"{listing(guessed)}: its tensors do not tell its strides, pooling or normalisation, "
+            "so dpmerge took the usual layout that scores best. Check it under the assumptions, "
+            "and put it in the layers column to confirm or correct it. ε is not affected."
         )
         found.append(Notice("guessed_layers", message))
+    if measured and scorer.is_imbalanced and scorer.metric.key == "accuracy":
+        message = (
+            f"Always giving the commonest class has an accuracy of {scorer.commonest_share:.1%} "
+            "here, so accuracy hardly tells the models apart. Judge them by AUC (--metric auc)."
+        )
+        found.append(Notice("imbalanced", message))
     return found
 
 
@@ -39,6 +45,10 @@ def _near_chance(scorer: Scorer, model: Model) -> bool:
     if not found.classes:
         return -metrics.rmse(found).value > 0.98 * float(found.truth.std())
     chance = 1 / np.count_nonzero(np.bincount(found.truth))
+    # Such a model may never say the rare class, and still rank it well.
+    by_threshold = chance < 1 and (len(found.classes) == 2 or scorer.is_imbalanced)
+    if by_threshold and metrics.auc(found).value >= 0.6:
+        return False
     balanced = metrics.balanced_accuracy(found).value
     return bool(chance < 1 and balanced < chance + min(0.03 + 0.03 * (chance < 0.3), chance))
 

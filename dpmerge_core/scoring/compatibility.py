@@ -8,12 +8,13 @@ from dpmerge_core.common.display import quoted
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.portfolio.model import Model
 from dpmerge_core.reading.checkpoints.adapter_keys import FACTOR, plain_name
+from dpmerge_core.reading.tables.columns import AS_GIVEN
 from dpmerge_core.scoring import Unscorable, labels, lora
 
 # What the tensors do not tell, and an average cannot blend.
 SETTINGS = (
     "architecture", "layers", "activation", "norm_groups", "classes", "input_shape", "input_scale",
-    "input_mean", "input_std", "resize", "center_crop",
+    "input_mean", "input_std", "resize", "center_crop", "input_names",
 )  # fmt: skip
 
 
@@ -42,7 +43,7 @@ def _fault(first: Model, second: Model) -> str:
     if clash := labels.clash(first, second):
         return clash
     for key in SETTINGS:
-        if len({getattr(model.training, key) for model in (first, second)} - {None}) > 1:
+        if len({getattr(model.training, key) for model in (first, second)} - {None, AS_GIVEN}) > 1:
             return f"their {key} differs. Correct that column."
     for model, shapes in ((first, ours), (second, theirs)):
         try:

@@ -1,7 +1,6 @@
 """Brings validation examples into the form that a network takes, as the metadata says."""
 
 import math
-import re
 
 import numpy as np
 import torch
@@ -12,16 +11,16 @@ from torch.nn import functional
 from dpmerge_core.common.display import listing, quoted
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.portfolio.metadata import Training
+from dpmerge_core.reading import text
 from dpmerge_core.reading.validation import image_folders
 from dpmerge_core.reading.validation.examples import Validation
-from dpmerge_core.scoring import Unscorable
+from dpmerge_core.scoring import Unscorable, columns
 from dpmerge_core.scoring.networks import Network
 
 Rows = NDArray[np.intp]
 
 _KEEP_BYTES = 2**30
 _BATCH_VALUES = 2**21
-_LOOKS_LIKE_ID = re.compile(r"(?i:(^|[\W_])(id|no|nr|key|index)$)|[a-z]I[dD]$")
 
 
 class Inputs:
@@ -30,21 +29,29 @@ class Inputs:
     ) -> None:
         self.data, self.network, self.training = data, network, training
         self._decoded: dict[int, NDArray[np.uint8]] = {}
-        self._columns: list[int] | None = None
+        self._x = data.x
+        self.names: tuple[str, ...] = ()  # of the inputs, or of the column of text
         self.notes: list[str] = []
         self._text = self._text_column() if network.tokenize else None
         self._pixels = data.images or (data.x.dtype == np.uint8 and data.x.ndim > 2)
         if self._text is None:
-            self._choose_columns(group, model)
+            self._x, self.names, note = columns.chosen(
+                data, training.input_names, network.width, group, model
+            )
+            self.notes += [note] * bool(note)
             self._note_steps()
         example = self.batch(np.arange(1))[0]
         self.shape = tuple(example.shape)
         if network.width not in (None, example.numel()):
-            unused = f" Not used as inputs: {listing(data.others)}." if data.others else ""
+            step = data.preprocessing
+            source = f"{step.name} makes" if step else "it has"
+            unused = f" Not used as inputs: {listing(data.others)}." * bool(
+                data.others and not step
+            )
             raise InputError(
-                f"{data.file.name}: it has {example.numel()} inputs a row, but {model} takes "
+                f"{data.file.name}: {source} {example.numel()} inputs a row, but {model} takes "
                 f"{network.width}.{unused} Give the same columns, in the same order, "
-                "as in training."
+                f"as in training. {data.advice}"
             )
         most = 32 if network.takes_ids else 256 if network.channels else 4096
         self.batch_size = min(most, _BATCH_VALUES // example.numel() + 1)
@@ -52,28 +59,13 @@ class Inputs:
     def _text_column(self) -> str | None:
         texts = self.data.others
         lengths = {name: np.mean([len(v) for v in column[:200]]) for name, column in texts.items()}
-        name = max(lengths, key=lambda name: lengths[name], default=None)
-        if name is None or (self.data.x.size and lengths[name] < 20):
+        stated = text.matched(self.training.input_names or (), texts).values()
+        name = max(stated or lengths, key=lambda name: lengths[name], default=None)
+        if name is None or (self.data.x.size and lengths[name] < 20 and not stated):
             return None
         self.notes.append(f"Its input is column {quoted(name)}, through its own tokenizer.")
+        self.names = (name,)
         return name
-
-    def _choose_columns(self, group: str | None, model: str) -> None:
-        """A numeric id or subgroup column is left out where just that makes the widths agree."""
-        features = self.data.features
-        if not self.data.x.size:
-            raise InputError(
-                f"{self.data.file.name}: it has no column of numbers, which {model} takes. "
-                "Encode the inputs as in training."
-            )
-        ids, groups = {name for name in features if _LOOKS_LIKE_ID.search(name)}, {group}
-        for spare in (ids, groups & set(features), (ids | groups) & set(features)):
-            if spare and len(features) - len(spare) == self.network.width:
-                self._columns = [at for at, name in enumerate(features) if name not in spare]
-                self.notes.append(
-                    f"Not used as inputs: {listing(map(quoted, sorted(map(str, spare))))}."
-                )
-                return
 
     def _note_steps(self) -> None:
         training = self.training
@@ -92,7 +84,9 @@ class Inputs:
             for key, word in words.items()
             if training.stated(key)
         ]
-        self.notes.append(f"Inputs are {', '.join(steps) or 'used as they are'}.")
+        if step := self.data.preprocessing:
+            steps.insert(0, f"made by {step.name}")
+        self.notes.append(f"Inputs are {', '.join(steps) or 'used as they are'}.{self.data.note}")
 
     def batch(self, rows: Rows) -> torch.Tensor:
         if self._text is not None and self.network.tokenize:
@@ -100,8 +94,7 @@ class Inputs:
         if self.data.images:
             x = self._images(rows)
         else:
-            values = self.data.x[rows]
-            values = values if self._columns is None else values[:, self._columns]
+            values = self._x[rows]
             if self.network.takes_ids:
                 return torch.from_numpy(values.astype(np.int64))
             x = self._shaped(torch.from_numpy(values.astype(np.float32, copy=False)))

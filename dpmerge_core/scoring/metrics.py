@@ -1,8 +1,8 @@
-"""Accuracy, balanced accuracy, AUC and RMSE, each with every row's influence on it."""
+"""The metrics, each with every row's influence on it."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,21 @@ class Predictions:
     truth: NDArray[Any]  # each row's class, or under regression its value
     classes: list[str]  # empty under regression
     note: str = ""
+    sought: int = 1  # of two classes, the one that recall and precision are about
+
+    @property
+    def margins(self) -> NDArray[np.float64]:
+        """Of two classes, the second's log odds."""
+        outputs = self.outputs.astype(float)
+        return outputs[:, 0] if outputs.shape[1] == 1 else outputs[:, 1] - outputs[:, 0]
+
+    @property
+    def log_probabilities(self) -> NDArray[np.float64]:
+        if not self.classes:
+            raise Unscorable("The labels are quantities, so there is only an RMSE.")
+        if len(self.classes) == 2:
+            return special.log_expit(self.margins[:, None] * [-1, 1])
+        return special.log_softmax(self.outputs.astype(float), axis=1)
 
     @property
     def correct(self) -> NDArray[np.bool_]:
@@ -28,9 +43,12 @@ class Predictions:
         return self.truth == (self.outputs[:, 0] > 0 if one_logit else self.outputs.argmax(axis=1))
 
     def part(self, rows: NDArray[Any]) -> "Predictions":
-        return Predictions(self.outputs[rows], self.truth[rows], self.classes)
+        return replace(self, outputs=self.outputs[rows], truth=self.truth[rows])
 
     def rough_merit(self) -> float:
+        """To compare ways of running one model. Accuracy ties where one of two classes is rare."""
+        if len(self.classes) == 2 and len(np.unique(self.truth)) == 2:
+            return auc(self).value
         return (accuracy if self.classes else rmse)(self).value
 
 
@@ -48,19 +66,20 @@ def balanced_accuracy(found: Predictions) -> Score:
     return Score(float(recalls.sum() / present), pull.astype(np.float32))
 
 
-def auc(found: Predictions) -> Score:
-    """For several classes, the mean of each against the rest. The influence is DeLong's."""
-    outputs = found.outputs.astype(float)
+def _against_the_rest(found: Predictions) -> list[tuple[NDArray[Any], NDArray[np.bool_]]]:
+    """For each class, how each row ranks, and whether it is of that class."""
     present = np.unique(found.truth if found.classes else [])
     if len(present) < 2:
         raise Unscorable("An AUC needs validation examples of two classes or more.")
     if len(found.classes) == 2:
-        margin = outputs[:, 0] if outputs.shape[1] == 1 else outputs[:, 1] - outputs[:, 0]
-        pairs = [(margin, found.truth == 1)]
-    else:
-        logs = special.log_softmax(outputs, axis=1)
-        pairs = [(logs[:, at], found.truth == at) for at in present]
-    total, pull = 0.0, np.zeros(len(outputs))
+        return [(found.margins * (2 * found.sought - 1), found.truth == found.sought)]
+    logs = found.log_probabilities
+    return [(logs[:, at], found.truth == at) for at in present]
+
+
+def auc(found: Predictions) -> Score:
+    """For several classes, the mean of each against the rest. The influence is DeLong's."""
+    pairs, total, pull = _against_the_rest(found), 0.0, np.zeros(len(found.truth))
     for values, positive in pairs:
         beats = _share_below(values[~positive], values[positive])
         beaten = 1 - _share_below(values[positive], values[~positive])
@@ -77,8 +96,40 @@ def _share_below(others: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
     )
 
 
+def pr_auc(found: Predictions) -> Score:
+    """Average precision. For several classes, the mean of each against the rest."""
+    pairs, total, pull = _against_the_rest(found), 0.0, np.zeros(len(found.truth))
+    for values, positive in pairs:
+        _, level = np.unique(values, return_inverse=True)
+        cases = np.bincount(level, positive)
+        flagged, hits = (np.cumsum(n[::-1])[::-1] for n in (np.bincount(level), cases))
+        precision = hits / flagged
+        mean = float(precision @ cases / cases.sum())
+        # A row also moves the precision at every case that ranks no higher.
+        moved = np.cumsum(cases / flagged)[level] * positive
+        moved -= np.cumsum(cases * precision / flagged)[level]
+        total += mean
+        pull += (positive * (precision[level] - mean) + moved) / positive.mean()
+    return Score(total / len(pairs), (pull / len(pairs)).astype(np.float32))
+
+
+def log_loss(found: Predictions) -> Score:
+    logs = found.log_probabilities[np.arange(len(found.truth)), found.truth]
+    return Score(float(logs.mean()), logs.astype(np.float32))
+
+
+def calibration(found: Predictions) -> Score:
+    """The expected calibration error over ten equal bins: of the second class, or the likeliest."""
+    chances = np.exp(found.log_probabilities)
+    said = np.ones(len(chances), int) if len(found.classes) == 2 else chances.argmax(axis=1)
+    stated = chances[np.arange(len(said)), said]
+    bins, errors = np.minimum((10 * stated).astype(int), 9), stated - (found.truth == said)
+    pull = -np.sign(np.bincount(bins, errors))[bins] * errors
+    return Score(float(pull.mean()), pull.astype(np.float32))
+
+
 def rmse(found: Predictions) -> Score:
-    """Negated, so that a higher score is always the better one."""
+    """Negated, like every error, so that a higher score is always the better one."""
     if found.classes:
         raise Unscorable("An RMSE needs one output, and labels that are quantities.")
     squares = (found.outputs[:, 0].astype(float) - found.truth) ** 2
@@ -148,6 +199,30 @@ METRICS = {
             "The chance that it ranks an example of a class above one of another. 0.5 is guessing.",
             auc,
             percent=False,
+        ),
+        Metric(
+            "pr_auc",
+            "PR-AUC",
+            "How many of its flags for a rare class are right, averaged over thresholds. Guessing "
+            "gives that class's share.",
+            pr_auc,
+            percent=False,
+        ),
+        Metric(
+            "log_loss",
+            "Log loss",
+            "How surprised it is by the true labels. Lower is better.",
+            log_loss,
+            percent=False,
+            sign=-1,
+        ),
+        Metric(
+            "calibration",
+            "Calibration error",
+            "How far its probabilities are from how often things happen. Lower is better.",
+            calibration,
+            percent=False,
+            sign=-1,
         ),
         Metric(
             "rmse",

@@ -2,10 +2,11 @@
 
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,21 +14,24 @@ from numpy.typing import NDArray
 from torch.utils.flop_counter import FlopCounterMode
 
 from dpmerge_core.accounting import figures
-from dpmerge_core.common import progress
-from dpmerge_core.common.display import listing, quoted
+from dpmerge_core.common import progress, storage
+from dpmerge_core.common.display import listing, whole
 from dpmerge_core.common.errors import InputError
+from dpmerge_core.portfolio.metadata import Training
 from dpmerge_core.portfolio.model import Model, Portfolio
-from dpmerge_core.reading.checkpoints import shards
+from dpmerge_core.reading.checkpoints import label_order, pretrained, shards
 from dpmerge_core.reading.checkpoints.tensors import Tensors
+from dpmerge_core.reading.tables.columns import ACTIVATIONS
 from dpmerge_core.reading.validation.examples import Validation
 from dpmerge_core.scoring import Unscorable, assembly, averaging, labels, lora
 from dpmerge_core.scoring.compatibility import SETTINGS
 from dpmerge_core.scoring.inputs import Inputs, Rows
 from dpmerge_core.scoring.metrics import Predictions
-from dpmerge_core.scoring.networks import Network, choice, cnn, layers
+from dpmerge_core.scoring.networks import Network, choice, cnn, layers, mlp
 
 _KEEP_BYTES = 512 * 2**20
 _LAYOUT_ROWS = 512
+_TIE = 0.003
 
 
 @dataclass(frozen=True)
@@ -45,8 +49,11 @@ class Runner:
         self._load = cache(_in_memory) if small else averaging.load
         self._truth = cache(lambda outputs, names: labels.truth(data, outputs, names))
         self._classes = cache(self._classes_of)
+        self._sought = cache(self._sought_of)
         self._kind = cache(self._kind_of)
-        self._setups: dict[object, Setup] = {}
+        self._described = cache(_described)
+        self._squashes: dict[object, bool] = {}
+        self._setups: dict[object, Setup | Unscorable] = {}
         self._singles: dict[Model, NDArray[np.float32]] = {}
         self._operations: dict[object, int] = {}
         self._setting_up = threading.Lock()
@@ -55,47 +62,87 @@ class Runner:
     def _kind_of(self, model: Model) -> object:
         """Equal for models that run the same way."""
         settings = model.training.stated(*SETTINGS)
-        return hash((*assembly.shapes(model, self.portfolio).items(), repr(settings)))
+        beside = map(self._described, assembly.folders(model, self.portfolio))
+        return hash((*assembly.shapes(model, self.portfolio).items(), repr(settings), *beside))
 
     def setup(self, model: Model) -> Setup:
-        assert model.file
         with self._setting_up, _about(model.name):
-            if self._kind(model) not in self._setups:
-                network = choice.network_for(
-                    assembly.shapes(model, self.portfolio), model.training,
-                    self.portfolio.factories, lambda: self._small_cnn(model),
-                )  # fmt: skip
-                inputs = Inputs(self.data, network, model.training, self.group, model.file.name)
-                self._setups[self._kind(model)] = Setup(network, inputs)
-        return self._setups[self._kind(model)]
+            if (kind := self._kind(model)) not in self._setups:
+                try:
+                    self._setups[kind] = self._set_up(model, model.training)
+                except Unscorable as why:
+                    if why.needs != ("activation",) or model.training.activation:
+                        raise
+                    self._setups[kind] = self._with_best_activation(model, why)
+            if isinstance(found := self._setups[kind], Unscorable):
+                raise found
+        return found
 
-    def _small_cnn(self, model: Model) -> Network | None:
-        """Of the usual layouts that fit, the one that scores best with the least noisy model."""
-        shapes, training = assembly.shapes(model, self.portfolio), model.training
-        if not (channels := cnn.channels(shapes)):
-            return None
-        blank = Network(lambda tensors, x: x, "", channels=channels)
-        inputs = Inputs(self.data, blank, training, self.group, model.name)
-        size = inputs.shape[-2], inputs.shape[-1]
-        layouts = cnn.layouts(shapes, training.activation, training.norm_groups, size)
-        if not layouts:
-            raise Unscorable(
-                f"no usual CNN layout fits it to {size[0]}×{size[1]} images. Set the layers "
-                "column, such as: Conv2d(stride=1, padding=1), ReLU, MaxPool2d(2), "
-                "Flatten, Linear.",
-                ("layers",),
-            )
+    def _set_up(self, model: Model, training: Training) -> Setup:
+        assert model.file
+        network = choice.network_for(
+            assembly.shapes(model, self.portfolio), training, self.portfolio.factories,
+            assembly.folders(model, self.portfolio), lambda: self._best_layout(model, training),
+        )  # fmt: skip
+        return Setup(network, Inputs(self.data, network, training, self.group, model.file.name))
+
+    def _merit(self, model: Model) -> Callable[[Setup], float]:
+        """Of a way to run models like this one, judged by the least noisy of them."""
         alike = (m for m in self.portfolio.models if self._kind(m) == self._kind(model))
         judge = max(alike, key=lambda m: figures.of_steps(m.steps, 1e-5).epsilon or 0.0)
         tensors = assembly.tensors([judge], [1.0], self.portfolio, {}, self._load)
-        rows = self.data.shuffled[:_LAYOUT_ROWS]
 
-        def merit(network: Network) -> float:
-            outputs = _forward(Setup(network, inputs), tensors, rows, "Trying CNN layouts…")
-            return self._predictions(judge, network, outputs, rows).rough_merit()
+        def merit(setup: Setup) -> float:
+            rows = self.data.shuffled[: _LAYOUT_ROWS * (1 if setup.network.channels else 8)]
+            outputs = _forward(setup, tensors, rows, "Trying ways to run it…")
+            return self._predictions(judge, setup.network, outputs, rows).rough_merit()
 
-        networks = (layers.network(chain, shapes, layers.describe(chain)) for chain in layouts)
-        return replace(max(networks, key=merit), guessed=True)
+        return merit
+
+    def _best_layout(self, model: Model, training: Training) -> Network | None:
+        """Of the usual layouts of a small CNN, or of an MLP with norms, the best by its score."""
+        shapes = assembly.shapes(model, self.portfolio)
+        if channels := cnn.channels(shapes):
+            blank = Network(lambda tensors, x: x, "", channels=channels)
+            inputs = Inputs(self.data, blank, training, self.group, model.name)
+            size = inputs.shape[-2], inputs.shape[-1]
+            if not (chains := cnn.layouts(shapes, training.activation, training.norm_groups, size)):
+                raise Unscorable(
+                    f"no usual CNN layout fits it to {size[0]}×{size[1]} images. Set the layers "
+                    "column, such as: Conv2d(stride=1, padding=1), ReLU, MaxPool2d(2), "
+                    "Flatten, Linear.",
+                    ("layers",),
+                )
+        elif not (chains := mlp.layouts(shapes, training.activation, training.norm_groups)):
+            return None
+        networks = [layers.network(chain, shapes, layers.describe(chain)) for chain in chains]
+        if not channels:
+            inputs = Inputs(self.data, networks[0], training, self.group, model.name)
+        merit = self._merit(model)
+        merits = [merit(Setup(network, inputs)) for network in networks]
+        return replace(networks[_usual_best(merits, 0 if channels else _TIE)], guessed=True)
+
+    def _with_best_activation(self, model: Model, why: Unscorable) -> Unscorable:
+        """The same question, with an answer to offer."""
+        # Each try of a CNN is dozens of layouts.
+        slow = cnn.channels(assembly.shapes(model, self.portfolio))
+        names = list(ACTIVATIONS)[: 2 if slow else None]
+        try:
+            merit = self._merit(model)
+            merits = [
+                merit(self._set_up(model, replace(model.training, activation=name)))
+                for name in names
+            ]
+        except Unscorable as other:
+            return other if other.offers else why
+        except InputError:
+            return why
+        best = names[_usual_best(merits, _TIE)]
+        reason = (
+            f"its tensors do not tell the activation. Of the usual ones, {best} scores best on the "
+            f"validation data. If training used that, set the activation column to {best}."
+        )
+        return Unscorable(reason, why.needs, offers={f"Use {best}": best})
 
     def effort(self, models: Sequence[Model]) -> tuple[float, float]:
         """Rough seconds for one average: a fixed part, and a part for each row."""
@@ -165,10 +212,30 @@ class Runner:
     ) -> Predictions:
         classes, order = self._classes(model, outputs.shape[1], network.classes)
         truth, names, note = self._truth(outputs.shape[1], classes)
+        if names and network.may_give_probabilities and self._gives_probabilities(model):
+            outputs = np.clip(outputs, 1e-30, 1 - 6e-8)
+            outputs = np.log(outputs / (1 - outputs) if outputs.shape[1] == 1 else outputs)
+            note = f"{note} Its outputs are taken for probabilities.".strip()
         if order:
             # One output is the second class's logit.
             outputs = outputs[:, order] if outputs.shape[1] > 1 else -outputs
-        return Predictions(outputs, truth if rows is self.all_rows else truth[rows], names, note)
+        return Predictions(
+            outputs, truth if rows is self.all_rows else truth[rows], names, note,
+            self._sought(outputs.shape[1], classes),
+        )  # fmt: skip
+
+    def _gives_probabilities(self, model: Model) -> bool:
+        """A module of the user's own may end in a sigmoid or a softmax."""
+        if (kind := self._kind(model)) not in self._squashes:
+            outputs = self._single(model)
+            sums = outputs.shape[1] == 1 or np.allclose(outputs.sum(axis=1), 1, atol=1e-3)
+            self._squashes[kind] = bool(sums and outputs.min() >= 0 and outputs.max() <= 1)
+        return self._squashes[kind]
+
+    def _sought_of(self, outputs: int, classes: str | None) -> int:
+        """The second class, unless the first is clearly the rare one."""
+        truth, names, _ = self._truth(outputs, classes)
+        return int(len(names) != 2 or truth.mean() < 0.7)
 
     def _classes_of(
         self, model: Model, outputs: int, default: str | None
@@ -176,6 +243,16 @@ class Runner:
         models = self.portfolio.models
         own = labels.classes_for(model, models, self.data, outputs, default)
         return labels.shared_order(own, models)
+
+
+def _usual_best(merits: Sequence[float], tie: float) -> int:
+    """The first that is as good as the best, since the usual ones come first."""
+    return next(at for at, one in enumerate(merits) if one >= max(merits) - tie * abs(max(merits)))
+
+
+def _described(folder: Path) -> tuple[str, ...]:
+    files = (folder / name for name in (label_order.CONFIG, *pretrained.FILES))
+    return tuple(storage.sha256(file) for file in files if file.is_file())
 
 
 def _in_memory(model: Model) -> Tensors:
@@ -188,7 +265,7 @@ def _about(name: str) -> Iterator[None]:
     try:
         yield
     except Unscorable as why:
-        raise Unscorable(f"{name} cannot be run: {why.reason}", why.needs, why.command) from None
+        raise Unscorable(f"{name} cannot be run: {why.reason}", *why.args[1:]) from None
 
 
 def _forward(setup: Setup, tensors: Tensors, rows: Rows, doing: str) -> NDArray[np.float32]:
@@ -202,8 +279,8 @@ def _forward(setup: Setup, tensors: Tensors, rows: Rows, doing: str) -> NDArray[
             raise
         except Exception as error:
             raise Unscorable(
-                f"as {quoted(setup.network.description)} it fails on inputs of shape "
-                f"{tuple(x.shape[1:])} ({str(error).strip()[:160]}).",
+                f"as {whole(setup.network.description)}, it fails on inputs of shape "
+                f"{tuple(x.shape[1:])} ({whole(error)}).",
                 ("input_shape", "resize", "layers"),
             ) from None
     outputs = np.concatenate(parts)

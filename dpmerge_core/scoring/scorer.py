@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpmerge_core.common import progress
+from dpmerge_core.common.display import first_problems
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.portfolio.model import Model, Portfolio
 from dpmerge_core.reading.validation.examples import Validation
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _QUICK_SECONDS = 0.025
 _ESTIMATE_SECONDS = 0.04
 _FEWEST_ROWS = 64
+_IMBALANCED = 0.7
 
 
 class Scorer:
@@ -41,13 +43,30 @@ class Scorer:
         return _runner_for(self.portfolio, data.origin or data, group)
 
     @cached_property
-    def metrics(self) -> list[Metric]:
-        """Those that suit the task."""
+    def _class_sizes(self) -> NDArray[np.intp] | None:
+        """Empty under regression, and None where no model runs."""
         for model in self.portfolio.models:
             with suppress(Unscorable, InputError):
-                regression = not self.predictions((model,), (1.0,)).classes
-                return [one for one in METRICS.values() if (one.key == "rmse") == regression]
-        return [METRICS["accuracy"]]
+                found = self.predictions((model,), (1.0,))
+                return np.bincount(found.truth if found.classes else np.zeros(0, int))
+        return None
+
+    @cached_property
+    def metrics(self) -> list[Metric]:
+        """Those that suit the task."""
+        if (sizes := self._class_sizes) is None:
+            return [METRICS["accuracy"]]
+        return [one for one in METRICS.values() if (one.key == "rmse") == (not len(sizes))]
+
+    @property
+    def commonest_share(self) -> float:
+        """The accuracy of always giving the commonest class. 0 with fewer than two classes."""
+        sizes = self._class_sizes
+        return 0.0 if sizes is None or np.count_nonzero(sizes) < 2 else sizes.max() / sizes.sum()
+
+    @property
+    def is_imbalanced(self) -> bool:
+        return bool(self.commonest_share >= _IMBALANCED)
 
     @cached_property
     def metric(self) -> Metric:
@@ -96,6 +115,14 @@ class Scorer:
         files = [model for model in self.portfolio.models if model.file and self.validation]
         return {m: why for m in files if isinstance(why := self._measured(m), Unscorable)}
 
+    @property
+    def why_no_score(self) -> str:
+        """Each reason once, in full."""
+        reasons: dict[str, str] = {}
+        for model, why in self.unscored().items():
+            reasons.setdefault(str(why).removeprefix(model.name), str(why))
+        return " ".join(first_problems(reasons.values(), 3))
+
     def how_run(self, model: Model) -> str:
         measured = isinstance(self._measured(model), Score)
         return self.runner([model]).notes.get(model, "") if measured else ""
@@ -119,7 +146,10 @@ class Scorer:
         runner = self.runner(models)
         size = max(_FEWEST_ROWS, int(_ESTIMATE_SECONDS / runner.effort(models)[1]))
         rows = runner.data.shuffled[:size]
-        found = self.metric.of(runner.predict(models, weights, rows)).value
+        try:
+            found = self.metric.of(runner.predict(models, weights, rows)).value
+        except Unscorable:  # The subsample may lack a rare class.
+            return self.average(models, weights)
         for model, weight in zip(models, weights, strict=True):
             there = self.metric.of(runner.predict([model], [1.0], rows)).value
             found += weight * (self.single(model).value - there)

@@ -40,8 +40,13 @@ def stated_cells(metadata: Mapping[str, object]) -> dict[str, str]:
     for key, value in metadata.items():
         value = getattr(value, "tolist", lambda plain=value: plain)()
         if value is not None:
-            text = json.dumps(value) if isinstance(value, list | tuple) else str(value)
-            cells[column_for(key) or key] = text
+            text = (
+                json.dumps(value, ensure_ascii=False)
+                if isinstance(value, list | tuple)
+                else str(value)
+            )
+            # `frozen` means too many things in a file, but was a keyword from the start.
+            cells[column_for(key) or {"frozen": "frozen_batchnorm"}.get(key, key)] = text
     return cells
 
 
@@ -58,10 +63,25 @@ def history_cell(phases: Sequence[Phase]) -> str:
 def model_cells(model: Any, stated: Mapping[str, str]) -> dict[str, str]:
     from dpmerge_core.scoring.networks import tracing
 
-    cells = _adapter_cells(model)
+    cells = _pretrained_cells(model) | _adapter_cells(model)
     if "architecture" not in stated and (layers := tracing.layers_of(model)):
         cells["layers"] = layers
     return cells
+
+
+def config_of(model: Any) -> Any:
+    """A Hugging Face model's, also inside peft's wrapper or the user's own."""
+    configs = (vars(module).get("config") for module in model.modules())
+    return next((one for one in configs if hasattr(one, "id2label")), None)
+
+
+def _pretrained_cells(model: Any) -> dict[str, str]:
+    if (config := config_of(model)) is None:
+        return {}
+    cells = {"architecture": f"hf:{config.name_or_path}"} if config.name_or_path else {}
+    names = [str(name) for _, name in sorted((config.id2label or {}).items())]
+    named = len(names) > 1 and names[0] != "LABEL_0"
+    return cells | ({"classes": json.dumps(names, ensure_ascii=False)} if named else {})
 
 
 def _adapter_cells(model: Any) -> dict[str, str]:

@@ -2,10 +2,16 @@
 
 from pathlib import Path
 
-from dpmerge_core.reading.checkpoints import adapter_settings, companions, label_order, shards
+from dpmerge_core.reading.checkpoints import (
+    adapter_settings,
+    companions,
+    label_order,
+    pretrained,
+    shards,
+)
 
 # These speak for every checkpoint in their folder, so they cannot be renamed or mixed.
-FOLDER_FILES = (label_order.CONFIG, "training_args.bin")
+FOLDER_FILES = (label_order.CONFIG, *pretrained.FILES, "training_args.bin")
 
 
 def folder_files(folder: Path) -> list[Path]:

@@ -3,18 +3,20 @@
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path, PurePath
+from typing import Literal
 
 from dpmerge_core.common import storage
 from dpmerge_core.common.errors import InputError
-from dpmerge_core.formats.workspace import Replaced, Scoring, ValidationChoice
+from dpmerge_core.formats.workspace import PipelineChoice, Replaced, Scoring, ValidationChoice
 from dpmerge_core.reading import archive, certificates, directory, folders, model_files
 from dpmerge_core.reading.checkpoints import adapter_settings, companions, shards
 from dpmerge_core.reading.tables import runs_table
 from dpmerge_core.reading.validation.examples import load_validation
-from dpmerge_core.reading.validation.table import NoLabelColumn
+from dpmerge_core.reading.validation.preprocessing import is_pipeline, preprocessing_from
+from dpmerge_core.reading.validation.table import NeedsPreprocessing, NoLabelColumn
 from dpmerge_core.workspace import belongings, packing, undoing
 from dpmerge_core.workspace.store import LOOSE, OWN, Workspace
 
@@ -23,6 +25,8 @@ def check_validation(path: Path) -> Sequence[str]:
     """Returns the columns, where the page has to ask which of them is the label."""
     try:
         load_validation(path)
+    except NeedsPreprocessing:
+        pass  # That may be uploaded next.
     except NoLabelColumn as error:
         if not folders.is_validation(path) and runs_table.is_runs_table(path):
             raise InputError(
@@ -63,8 +67,52 @@ def set_validation(workspace: Workspace, path: Path) -> None:
     workspace.set_rows(workspace.state.rows, Replaced(validation=earlier))
 
 
+def store_pipeline(workspace: Workspace, path: Path) -> PipelineChoice:
+    """Returns the earlier choice, whose file stays for Undo. The caller saves."""
+    preprocessing_from(path)
+    name = f"{storage.sha256(path)[:12]}/{path.name.replace(':', '_')}"
+    earlier = workspace.state.pipeline
+    for folder in workspace.pipelines.glob("*"):
+        if not (earlier.file or "").startswith(folder.name):
+            shutil.rmtree(folder)
+    copy(path, workspace.pipelines / name)
+    # What another pipeline was fitted on says nothing of this one.
+    workspace.state.pipeline = earlier if earlier.file == name else PipelineChoice(name)
+    workspace.state.source = OWN
+    return earlier
+
+
+def set_pipeline(workspace: Workspace, path: Path | None) -> None:
+    if path:
+        earlier = store_pipeline(workspace, path)
+    else:
+        earlier, workspace.state.pipeline = workspace.state.pipeline, PipelineChoice()
+    workspace.set_rows(workspace.state.rows, Replaced(pipeline=earlier))
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The flags of `dpmerge app`, with which a new workspace starts."""
+
+    validation: str | None = None
+    label: str | None = None
+    public_validation: bool = False
+    preprocess: str | None = None
+    fitted_on: Literal["public", "private"] | None = None
+    metric: str | None = None
+    group: str | None = None
+    threshold: float | None = None
+    epsilon: float | None = None
+    delta: float = 1e-5
+
+    @property
+    def code(self) -> str | None:
+        """The operator's function, which no workspace stores."""
+        return None if is_pipeline(Path(self.preprocess or "")) else self.preprocess
+
+
 @directory.one_scan()
-def import_portfolio(workspace: Workspace, path: Path) -> None:
+def import_portfolio(workspace: Workspace, path: Path, launch: Launch | None = None) -> None:
     """Copies in a portfolio from the operator's own disk, for `dpmerge app PORTFOLIO`."""
     if path.suffix.lower() == packing.SUFFIX:
         packing.unpack(workspace, path)
@@ -86,8 +134,20 @@ def import_portfolio(workspace: Workspace, path: Path) -> None:
         copied.append(row)
     workspace.state.source = OWN
     workspace.set_rows(copied)
-    if validation := folders.validation_in(base):
-        set_validation(workspace, validation)
+    _import_data(workspace, base, launch or Launch())
+
+
+def _import_data(workspace: Workspace, base: Path, launch: Launch) -> None:
+    state = workspace.state
+    if validation := launch.validation or folders.validation_in(base):
+        store_validation(workspace, Path(validation))
+        state.validation_label, state.validation_public = launch.label, launch.public_validation
+    if not launch.code and (pipeline := launch.preprocess or folders.pipeline_in(base)):
+        store_pipeline(workspace, Path(pipeline))
+    state.pipeline.fitted_on = launch.fitted_on
+    state.first_target, state.first_delta = launch.epsilon, launch.delta
+    state.scorings[OWN] = Scoring(launch.metric, launch.group, launch.threshold)
+    workspace.save()
 
 
 def _imported_name(file: Path, base: Path) -> PurePath:

@@ -21,6 +21,8 @@ from dpmerge_core.reading.directory import folded
 from dpmerge_core.reading.settings import files as settings_files
 from dpmerge_core.reading.tables import runs_table
 from dpmerge_core.reading.validation.examples import TABLES, load_validation
+from dpmerge_core.reading.validation.preprocessing import is_pipeline, preprocessing_from
+from dpmerge_core.reading.validation.table import NeedsPreprocessing
 from dpmerge_core.workspace import belongings, copying, packing
 from dpmerge_core.workspace.copying import free_name, store_checkpoint
 from dpmerge_core.workspace.rows import merged, replacements, still_true
@@ -101,6 +103,7 @@ class _Intake:
         self.report = Report()
         self.certificates: list[Path] = []
         self.settings: list[Path] = []
+        self.pipelines: list[Path] = []
         self.stored: dict[str, str] = {}  # a staged path, folded, to the name it is stored under
         self.spellings = folders.spellings(self.contents.checkpoints, stage)
 
@@ -149,10 +152,14 @@ class _Intake:
         for path in contents.validation[:1]:
             replaced.validation = copying.store_validation(self.workspace, path)
             self.report.added.append(path.name)
+        for path in self.pipelines:
+            replaced.pipeline = copying.store_pipeline(self.workspace, path)
+            self.report.added.append(path.name)
         after = self.workspace.sidecars()
         replaced.sidecars = {n: before.get(n) for n in after if after[n] != before.get(n)}
         earlier = [name for name, text in replaced.sidecars.items() if text is not None]
         earlier += filter(None, [replaced.validation.file if replaced.validation else None])
+        earlier += ["preprocessing"] * bool(replaced.pipeline and replaced.pipeline.file)
         if lost := [*replacements(state.rows, rows), *(f"the earlier {n}" for n in earlier)]:
             more = f"; and {len(lost) - 8} more" * (len(lost) > 8)
             self.report.notes.append(
@@ -178,6 +185,10 @@ class _Intake:
             if certificates.is_certificate(path):
                 certificates.read_export(path)
                 self.certificates.append(path)
+            elif is_pipeline(path):
+                self.pipelines.append(path)
+            elif path.name.lower() == settings_files.OPTIONS_FILE:
+                unused.append(path)
             elif path in configs:
                 runs_table.read_json(path)
             elif settings_files.is_settings_file(path, paired):
@@ -227,6 +238,8 @@ class _Intake:
     def _take_as_validation(self, path: Path) -> None:
         try:
             load_validation(path)
+        except NeedsPreprocessing:
+            pass
         except InputError:
             raise InputError(
                 f"{path.name}: this is no runs table (CSV or .xlsx, with columns such as "
@@ -269,6 +282,11 @@ class _Intake:
         checkpoints, errors = self.contents.checkpoints, self.report.errors
         checks: list[Callable[[], object]] = [partial(read_described, path) for path in checkpoints]
         checks += [partial(copying.check_validation, path) for path in self.contents.validation[:1]]
+        checks += [partial(preprocessing_from, path) for path in self.pipelines]
+        if len(self.pipelines) > 1:
+            errors.append(
+                f"There are {listing(p.name for p in self.pipelines)}. Give one pipeline."
+            )
         for check in progress.track(checks, "Checking the files…"):
             try:
                 check()

@@ -13,7 +13,7 @@ from dpmerge_core.workspace import store
 from dpmerge_core.workspace.store import Workspace
 
 SUFFIX = ".dpmerge"
-_PARTS = ("files", "validation")
+_PARTS = ("files", "validation", "pipelines")
 
 
 def pack(workspace: Workspace, out: Path) -> None:
@@ -23,6 +23,7 @@ def pack(workspace: Workspace, out: Path) -> None:
     files += [workspace.files / name for name in workspace.certificates()]
     if state.validation_file:
         files.append(workspace.validation_folder / state.validation_file)
+    files += filter(None, [workspace.pipeline_file])
     with zipfile.ZipFile(out, "w", strict_timestamps=False) as zipped:
         zipped.writestr(store.STATE_FILE, state_to_json(state))
         for file in progress.track(list(dict.fromkeys(files)), "Saving the workspace…"):
@@ -40,6 +41,8 @@ def unpack(workspace: Workspace, path: Path) -> None:
         state = store.read_state(stage / store.STATE_FILE, path.name)
         if state.validation_file and not (stage / "validation" / state.validation_file).is_file():
             raise InputError(f"{path.name}: its validation data is missing. Save it again.")
+        if state.pipeline.file and not (stage / "pipelines" / state.pipeline.file).is_file():
+            raise InputError(f"{path.name}: its preprocessing is missing. Save it again.")
         for part in _PARTS:
             shutil.rmtree(workspace.folder / part, ignore_errors=True)
             if (stage / part).is_dir():

@@ -113,6 +113,9 @@ def _check(state: State) -> None:
         inside = archive.safe_path(name)
         if inside is None or inside.name != name:
             raise ValueError("validation_file is not a plain file name")
+    for choice in filter(None, (state.pipeline, state.replaced.pipeline)):
+        if choice.file is not None and archive.safe_path(choice.file) is None:
+            raise ValueError("pipeline.file is not a plain file name")
 
 
 class Workspace:
@@ -120,6 +123,7 @@ class Workspace:
         self.folder = storage.home() / "workspaces" / name
         self.files = self.folder / "files"
         self.validation_folder = self.folder / "validation"
+        self.pipelines = self.folder / "pipelines"
         self.state_file = self.folder / STATE_FILE
         self.read_at = time.time()
         self.state = self._latest()
@@ -135,6 +139,10 @@ class Workspace:
         return self.state.scorings.setdefault(
             self.state.source, Scoring(group=demo.group if demo else None)
         )
+
+    @property
+    def pipeline_file(self) -> Path | None:
+        return self.pipelines / name if (name := self.state.pipeline.file) else None
 
     def audit_of(self, source: str) -> Audit | None:
         stored = self.state.audits.get(source)

@@ -25,6 +25,8 @@ def restore(folder: Path, state: State) -> Replaced:
         path.unlink(missing_ok=True)
         if text is not None:
             path.write_bytes(text.encode("latin-1"))
+    if old.pipeline:
+        now.pipeline, state.pipeline = state.pipeline, old.pipeline
     if choice := old.validation:
         now.validation = validation_of(state)
         state.validation_file, state.validation_label = choice.file, choice.label

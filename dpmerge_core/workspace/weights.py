@@ -6,7 +6,7 @@ from bisect import bisect_left
 from dpmerge_core.common.display import quoted, round_up
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.demos import recipes
-from dpmerge_core.formats.workspace import Settings
+from dpmerge_core.formats.workspace import Settings, State
 from dpmerge_core.frontier import cuts
 from dpmerge_core.frontier.measures import Epsilon
 from dpmerge_core.merging.certified import joint_figure, own_figure
@@ -109,7 +109,7 @@ def settings_for(space: Workspace, scorer: Scorer) -> Settings:
         if pins.name_numbered(old, portfolio):
             space.save()
         return old
-    settings = old or Settings(target=_first_target(state.source, portfolio))
+    settings = old or _first_settings(state, portfolio)
     settings.weights = _first_cut(scorer, settings) or _first_weights(portfolio, settings)
     settings.locked = []
     if old:
@@ -117,14 +117,16 @@ def settings_for(space: Workspace, scorer: Scorer) -> Settings:
     return settings
 
 
-def _first_target(source: str, portfolio: Portfolio) -> float:
-    """Until the user types their own: a round figure that the middle model meets."""
-    if source in recipes.DEMOS:
-        return recipes.DEMOS[source].target
-    middles = (row.models[len(row.models) // 2] for row in portfolio.series)
-    own = [own_figure(model, Settings.delta) for model in middles]
-    found = sorted(figure.epsilon for figure in own if figure.finite and figure.epsilon)
-    return round_up(found[len(found) // 2], 1) if found else 1.0
+def _first_settings(state: State, portfolio: Portfolio) -> Settings:
+    """Until the user gives a target: a round figure that the middle model meets."""
+    if state.source in recipes.DEMOS:
+        return Settings(recipes.DEMOS[state.source].target)
+    if (target := state.first_target) is None:
+        middles = (row.models[len(row.models) // 2] for row in portfolio.series)
+        own = [own_figure(model, state.first_delta) for model in middles]
+        found = sorted(figure.epsilon for figure in own if figure.finite and figure.epsilon)
+        target = round_up(found[len(found) // 2], 1) if found else 1.0
+    return Settings(target, delta=state.first_delta)
 
 
 def _first_cut(scorer: Scorer, settings: Settings) -> Weights:

@@ -49,6 +49,8 @@ def ingredients(decision: Decision, loaded: Loaded, target: float) -> None:
         name = words.plain(model.name)
         lines.append(f"| {name} | {share} | {show_epsilon(own.epsilon)}{over} | {accuracy} |")
     st.markdown("\n".join(lines))
+    if (threshold := evaluation.threshold) and (threshold.chosen or threshold.value != 0.5):
+        st.markdown(f":material/call_split: {words.plain(threshold.sentence)}")
 
 
 def acknowledgements(obstacles: Obstacles) -> list[str] | None:
@@ -65,7 +67,14 @@ def acknowledgements(obstacles: Obstacles) -> list[str] | None:
         )
         for lead, n in asked
     ]
-    return [notice.code for _, notice in asked] if all(ticks) else None
+    chosen = [
+        one.code
+        for one in obstacles.choices
+        if st.checkbox(
+            f"**Optional:** {words.plain(one.message)}", key=f"ack:{one.message}", wrap=True
+        )
+    ]
+    return [*(notice.code for _, notice in asked), *chosen] if all(ticks) else None
 
 
 def dataset_choice(now: Proposal) -> None:

@@ -30,6 +30,8 @@ _QUESTIONS = {
         "Conv2d(padding=1), ReLU, MaxPool2d(2), Flatten, Linear",
     ),
     "architecture": ("Architecture", "timm:resnet18 or hf:distilbert/distilbert-base-uncased"),
+    "input_names": ("Or the inputs, in the order of training", "age; income"),
+    "classes": ("Classes, in the order of the outputs", "no; yes"),
     "lora_alpha": ("LoRA alpha", "16"),
 }
 
@@ -38,8 +40,8 @@ def questions(space: Workspace, loaded: Loaded) -> None:
     waiting = defaultdict(list)
     for model, why in loaded.scorer.unscored().items():
         reason = why.reason.removeprefix(f"{model.name} cannot be run: ")
-        waiting[reason, why.needs, why.command].append(model.name)
-    for at, ((reason, needs, command), names) in enumerate(waiting.items()):
+        waiting[reason, why.needs, why.command, tuple(why.offers.items())].append(model.name)
+    for at, ((reason, needs, command, offers), names) in enumerate(waiting.items()):
         with st.container(border=True, gap="xsmall"):
             st.markdown(
                 f":orange[:material/help:] **No score for {words.plain(listing(names))}:** "
@@ -47,6 +49,10 @@ def questions(space: Workspace, loaded: Loaded) -> None:
             )
             if command:
                 st.code(_for_this_app(command), language="bash", wrap_lines=True)
+            with st.container(horizontal=True):
+                for label, answer in offers:
+                    if st.button(label, key=f"offer:{at}:{label}"):
+                        _answer(space, names, {needs[0]: answer})
             if needs:
                 _form(space, f"run:{at}:{needs}", names, needs)
 
@@ -70,8 +76,11 @@ def _form(space: Workspace, key: str, names: list[str], needs: tuple[str, ...]) 
                 answers[column] = st.text_input(label, placeholder=f"e.g. {example}").strip()
         submitted = st.form_submit_button("Apply")
     cells = {column: answer for column, answer in answers.items() if answer}
-    if not (submitted and cells):
-        return
+    if submitted and cells:
+        _answer(space, names, cells)
+
+
+def _answer(space: Workspace, names: list[str], cells: dict[str, str]) -> None:
     try:
         parse_row(Row("Your answer", cells), listing(names))
     except InputError as error:

@@ -1,14 +1,22 @@
 """The Models page's upload boxes."""
 
+from dataclasses import replace
+
 import streamlit as st
 
 from dpmerge_core.common.display import listing
 from dpmerge_core.common.errors import InputError
+from dpmerge_core.portfolio import fitting
+from dpmerge_core.portfolio.model import Portfolio
+from dpmerge_core.reading.checkpoints import pretrained
+from dpmerge_core.reading.validation.preprocessing import PICKLES, is_pipeline
 from dpmerge_core.reading.validation.table import NoLabelColumn
 from dpmerge_core.workspace import copying, intake
 from dpmerge_core.workspace.store import OWN, Workspace
 from dpmerge_ui.shell import state, words
 from dpmerge_ui.shell.state import Loaded
+
+_FITTED_ON = {"public": "Public data, or fixed rules", "private": "The private rows"}
 
 
 def _key(name: str) -> str:
@@ -45,8 +53,8 @@ def validation_uploader(space: Workspace) -> None:
         "**Validation data**, to measure accuracy",
         key=_key("validation"),
         help="A table (CSV, Excel, Parquet) with a `label` column, `.npz` or `.pt` with `x` and "
-        "`y`, or a zip with a folder of images for each class. Give a table's inputs as the model "
-        "takes them: the same columns and order as in training.",
+        "`y`, or a zip with a folder of images for each class. A raw table, with categories or "
+        "gaps, also needs your scikit-learn preprocessing: drop its `.skops` file here too.",
     )
     if file:
         try:
@@ -54,8 +62,13 @@ def validation_uploader(space: Workspace) -> None:
                 st.spinner("Reading the data…"),
                 intake.staged(space, [(file.name, file)]) as stage,
             ):
-                earlier = space.state.validation_file
-                copying.set_validation(space, next(p for p in stage.rglob("*") if p.is_file()))
+                path = next(p for p in stage.rglob("*") if p.is_file())
+                if is_pipeline(path) or path.suffix.lower() in PICKLES:
+                    earlier = space.pipeline_file and space.pipeline_file.name
+                    copying.set_pipeline(space, path)
+                else:
+                    earlier = space.state.validation_file
+                    copying.set_validation(space, path)
             note = f"This replaced the earlier {earlier}. Undo reverses it."
             report = intake.Report(added=[file.name], notes=[note] * bool(earlier))
         except InputError as error:
@@ -72,14 +85,19 @@ def last_report() -> None:
 
 def validation_details(space: Workspace, loaded: Loaded) -> None:
     data, error = loaded.data, loaded.validation_error
-    if space.state.source != OWN or space.state.validation_file is None:
+    if space.state.source != OWN:
+        return
+    if space.state.validation_file is None:
+        _preprocessing(space, loaded)
         return
     columns = error.columns if isinstance(error, NoLabelColumn) else []
     if data:
         unused = f" Not inputs: {listing(data.others)}." if data.others else ""
+        unused = "" if data.preprocessing else unused
         what = "images" if data.images else f"examples of {data.x[0].size:,} inputs"
         st.caption(words.plain(f"{data.file.name}: {len(data.x):,} {what}.{unused}"))
-        columns = [data.label_column, *data.others, *data.features] if data.label_column else []
+        raw = [*data.others, *(() if data.preprocessing else data.features)]
+        columns = [data.label_column, *raw] if data.label_column else []
     elif space.state.validation_label and not columns:
         columns = [space.state.validation_label]
     with st.container(horizontal=True, vertical_alignment="bottom"):
@@ -100,3 +118,45 @@ def validation_details(space: Workspace, loaded: Loaded) -> None:
                 lambda s, new: setattr(s.state, "validation_public", new),
             ),
         )
+    _preprocessing(space, loaded)
+
+
+def _preprocessing(space: Workspace, loaded: Loaded) -> None:
+    file, portfolio = space.pipeline_file, loaded.portfolio
+    name = file.name if file else state.launch().code
+    if not (name or space.state.pipeline.fitted_on or _may_be_fitted(portfolio)):
+        return
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        stated = fitting.fitted_on(replace(portfolio, fitted_on=None), portfolio.models)
+        st.radio(
+            f"What was {words.plain(name or 'the scaling or the vocabulary')} fitted on?",
+            list(_FITTED_ON),
+            format_func=_FITTED_ON.__getitem__,
+            index=None,
+            horizontal=True,
+            disabled=stated == fitting.PRIVATE,
+            help="A scaler's means, an encoder's categories and a vocabulary are facts about the "
+            "rows that they came from, with no noise. If those were private, ε does not cover "
+            "them.",
+            **state.bound(
+                "fitted_on",
+                fitting.fitted_on(portfolio, portfolio.models) if portfolio.models
+                else space.state.pipeline.fitted_on,
+                lambda s, new: setattr(s.state.pipeline, "fitted_on", new),
+            ),
+        )  # fmt: skip
+        if file:
+            st.button("Remove it", on_click=_remove_pipeline, type="tertiary")
+
+
+def _may_be_fitted(portfolio: Portfolio) -> bool:
+    return any(
+        model.training.stated("input_mean", "input_std")
+        or (model.file and model.file.with_name(pretrained.TOKENIZER).is_file())
+        for model in portfolio.in_brief(())
+    )
+
+
+def _remove_pipeline() -> None:
+    with state.editing() as space:
+        copying.set_pipeline(space, None)

@@ -82,7 +82,7 @@ def profile(each: Mapping[str, Risk], delta: float) -> None:
 
 def baseline_editor(now: Proposal, compared: comparison.Comparison) -> None:
     metric = now.loaded.scorer.metric
-    scale, group_scale = 100 if metric.percent else 1, 100 if metric.sign > 0 else 1
+    scale = 100 if metric.percent else 1
     st.caption(
         "Such as 'local data only' or 'not private'. Give "
         f"{metric.title}{' in percent' * metric.percent}, on the same validation data."
@@ -102,7 +102,7 @@ def baseline_editor(now: Proposal, compared: comparison.Comparison) -> None:
                 "name": one.name,
                 "score": "" if one.score is None else f"{one.score * scale:.10g}",
                 **{
-                    key: f"{one.groups[group] * group_scale:.10g}"
+                    key: f"{one.groups[group] * scale:.10g}"
                     for key, group in columns.items()
                     if group in one.groups
                 },
@@ -121,7 +121,7 @@ def baseline_editor(now: Proposal, compared: comparison.Comparison) -> None:
                 row.get("name", ""),
                 number(row["score"], metric.title, scale) if "score" in row else None,
                 hidden.get(at, {})
-                | {g: number(row[key], g, group_scale) for key, g in columns.items() if key in row},
+                | {g: number(row[key], g, scale) for key, g in columns.items() if key in row},
                 at,
             )
             for at, row in rows.items()

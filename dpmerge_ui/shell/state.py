@@ -65,8 +65,12 @@ def workspace() -> Workspace:
         st.session_state["workspace_name"] = name
         if launched and not (fresh := Workspace(name)).state_file.exists():
             with st.spinner("Opening your portfolio…"):
-                copying.import_portfolio(fresh, Path(launched))
+                copying.import_portfolio(fresh, Path(launched), launch())
     return Workspace(st.session_state["workspace_name"])
+
+
+def launch() -> copying.Launch:
+    return copying.Launch(**json.loads(os.environ.get("DPMERGE_OPTIONS", "{}")))
 
 
 @lru_cache(maxsize=1)
@@ -79,13 +83,20 @@ def _launch_id(launched: str) -> str:
         base, rows, _ = folders.discover(path)
         files = [folders.locate(base, r.cells["file"], path) for r in rows if "file" in r.cells]
         files += [folders.validation_in(base), *(f.with_suffix(".json") for f in files if f)]
+        options = launch()
+        named = [Path(one) for one in (options.validation, options.preprocess) if one]
+        files += named if options.preprocess else [*named, folders.pipeline_in(base)]
         described, watched = rows, [file for file in files if file and file.exists()]
+        # Without flags, it is the workspace that an earlier dpmerge opened.
+        data = replace(options, epsilon=None, delta=copying.Launch.delta)
+        described = rows if data == copying.Launch() else (rows, data)
     stamps = [storage.stamp(file) for file in watched]
     return hashlib.sha256(repr((launched, described, stamps)).encode()).hexdigest()[:12]
 
 
 def load(space: Workspace) -> Loaded:
     state, chosen = space.state, space.scoring
+    step: str | None = None
     with st.spinner("Reading the models and the data…"):
         if state.source != OWN:
             folder = recipes.cached_demo(state.source)
@@ -93,17 +104,19 @@ def load(space: Workspace) -> Loaded:
         else:
             files = (p for p in sorted(space.files.rglob("*")) if p.name != "runs.csv")
             stamps = [(path.name, storage.stamp(path)) for path in files if path.is_file()]
-            loaded = _own(space.folder.name, repr((state.rows, state.notices, stamps)))
+            version = repr((state.rows, state.notices, stamps))
+            loaded = _own(space.folder.name, version, state.pipeline.fitted_on)
             marked = reused_seeds.marked(loaded.portfolio, space.ledger.read())
             loaded = replace(loaded, portfolio=marked)
             if state.validation_file is None:
                 return loaded
             file = space.validation_folder / state.validation_file
             label, public = state.validation_label, state.validation_public
-        data = _validation(file, storage.stamp(file), label)
+            step = str(space.pipeline_file) if space.pipeline_file else launch().code
+        data = _validation(file, storage.stamp(file), label, step)
         if isinstance(data, InputError):
             return replace(loaded, validation_error=data)
-        return _scored(loaded, data, public, chosen.metric, chosen.group)
+        return _scored(loaded, data, public, chosen.metric, chosen.group, chosen.threshold)
 
 
 @lru_cache(maxsize=len(recipes.DEMOS))
@@ -112,35 +125,45 @@ def _demo(folder: Path) -> Loaded:
 
 
 @lru_cache(maxsize=8)
-def _own(name: str, version: str) -> Loaded:
+def _own(name: str, version: str, fitted_on: str | None) -> Loaded:
     try:
         draft = Workspace(name).draft()
     except InputError as error:
         return Loaded(Portfolio(()), (str(error),))
     factories = tuple(map(factory_from, json.loads(os.environ.get("DPMERGE_MODELS", "[]"))))
-    portfolio = replace(draft.portfolio, factories=factories)
+    portfolio = replace(draft.portfolio, factories=factories, fitted_on=fitted_on)
     waiting = tuple((name, draft.problems[name], asked) for name, asked in draft.questions.items())
     return Loaded(portfolio, tuple(draft.problems.values()), waiting=waiting)
 
 
 @lru_cache(maxsize=4)
-def _validation(file: Path, stamp: object, label: str | None) -> Validation | InputError:
+def _validation(
+    file: Path, stamp: object, label: str | None, step: str | None
+) -> Validation | InputError:
     try:
-        return load_validation(file, label=label)
+        return load_validation(file, label=label, preprocess=step)
     except InputError as error:
         return error.with_traceback(None)
 
 
 @lru_cache(maxsize=8)
 def _scored(
-    loaded: Loaded, read: Validation, public: bool, metric: str | None, group: str | None
+    loaded: Loaded,
+    read: Validation,
+    public: bool,
+    metric: str | None,
+    group: str | None,
+    threshold: float | None,
 ) -> Loaded:
     try:
         data = read.chosen(public=public, metric=None, group=group)
     except InputError:
         data = read.chosen(public=public, metric=None, group=None)
-    if metric in [one.key for one in scorer_for(loaded.portfolio, data).metrics]:
-        data = data.chosen(public=public, metric=metric, group=data.group)
+    plain = scorer_for(loaded.portfolio, data)
+    if metric not in [one.key for one in plain.metrics]:
+        metric = "auc" if plain.is_imbalanced else None
+    if metric or threshold:
+        data = data.chosen(public=public, metric=metric, group=data.group, threshold=threshold)
     judge = scorer_for(loaded.portfolio, data)
     misfits = judge.misfits()
     return replace(

@@ -1,11 +1,13 @@
 """The choice of metric and subgroup, and the tables of scores by class and by subgroup."""
 
+import math
 from collections.abc import Mapping
 
 import streamlit as st
 
 from dpmerge_core.merging.evaluation import Evaluation, best_single
 from dpmerge_core.portfolio.model import Model
+from dpmerge_core.report import losses
 from dpmerge_core.scoring.breakdown import Part, breakdown
 from dpmerge_core.scoring.metrics import METRICS
 from dpmerge_ui.shell import state, words
@@ -28,6 +30,24 @@ def choices(loaded: Loaded) -> None:
                 "metric", scorer.metric.key, lambda s, new: setattr(s.scoring, "metric", new)
             ),
         )
+    if loaded.validation and _has_two_classes(loaded):
+        st.number_input(
+            "Decision threshold",
+            min_value=1e-6,
+            max_value=1 - 1e-6,
+            step=0.05,
+            format="%g",
+            value=None,
+            width=200,
+            placeholder="Chosen for you",
+            help="The probability above which the exported model says the second class. Left "
+            "empty, it is chosen on half of the validation rows, to treat both classes alike.",
+            **state.bound(
+                "threshold",
+                loaded.validation.threshold,
+                lambda s, new: setattr(s.scoring, "threshold", new),
+            ),
+        )
     if data and (columns := data.group_columns):
         st.selectbox(
             "Subgroups",
@@ -40,9 +60,16 @@ def choices(loaded: Loaded) -> None:
         )
 
 
-def of_models(loaded: Loaded) -> None:
+def _has_two_classes(loaded: Loaded) -> bool:
+    model = next(iter(loaded.scorer.measured()), None)
+    return bool(model and len(loaded.scorer.predictions((model,), (1.0,)).classes) == 2)
+
+
+def of_models(loaded: Loaded, delta: float) -> None:
     measured = loaded.scorer.measured()
     models = [model for model in loaded.portfolio.in_brief(()) if model in measured][:_MOST_COLUMNS]
+    if lost := losses.as_epsilon_falls(loaded.scorer, delta):
+        st.markdown(words.plain(lost.sentence))
     for by in ("group", "class"):
         _table(loaded, by, {model.name: _alone(loaded, model, by) for model in models})
 
@@ -70,7 +97,7 @@ def _table(loaded: Loaded, by: str, columns: Mapping[str, list[Part]]) -> None:
         f"| {heading} | Rows | {' | '.join(map(words.plain, found))} |",
         "|---|--:|" + "--:|" * len(found),
     ]
-    shown = first if len(first) <= _MOST_ROWS else sorted(first, key=lambda p: p.score.value)
+    shown = first if len(first) <= _MOST_ROWS else sorted(first, key=_value)
     for row in shown[:_MOST_ROWS]:
         cells = [_cell(parts.get(row.name), len(found) <= 4) for parts in found.values()]
         lines.append(f"| {words.plain(row.name)} | {row.rows:,} | {' | '.join(cells)} |")
@@ -82,8 +109,12 @@ def _table(loaded: Loaded, by: str, columns: Mapping[str, list[Part]]) -> None:
     )
 
 
+def _value(part: Part) -> float:
+    return part.score.value if part.score else math.inf
+
+
 def _cell(part: Part | None, with_interval: bool) -> str:
-    if part is None:
+    if part is None or part.score is None:
         return "n/a"
     interval = f" :gray[:small[{part.metric.show_interval(part.score)}]]" * with_interval
     return part.metric.show(part.score.value) + interval

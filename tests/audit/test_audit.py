@@ -15,6 +15,7 @@ from dpmerge import InputError, Merge
 from dpmerge_core.audit import bounds, membership
 from dpmerge_core.audit.simulation import Simulation
 from dpmerge_core.demos.mean_estimation import Releases
+from dpmerge_core.merging.certified import attack_profile
 from dpmerge_core.report import risks
 from dpmerge_core.report.case import Case
 
@@ -135,6 +136,19 @@ def test_the_membership_test_passes_a_private_model_and_catches_false_metadata(t
             account(portfolio(tmp_path, row("a", 3, file="a.pt"))), *halves
         ).verdict
     )
+
+
+def test_the_membership_test_refuses_one_sample_as_both_sides(tmp_path, trio):
+    same = arrays(tmp_path, *digits()[2:])
+    with pytest.raises(dpmerge.InputError, match="the same records"):
+        membership.attack(account(dpmerge.load_portfolio(trio)), same, same)
+
+
+def test_a_curve_above_the_bound_is_never_said_to_stay_under_it(trio):
+    deltas = attack_profile(dpmerge.load_portfolio(trio), Merge("lc", [1, 0, 0]))
+    alarms, hits, most_alarms, fewest_hits = np.array([[0.01], [0.2], [0.1], [0.02]])
+    few = membership.Membership("it", alarms, hits, most_alarms, fewest_hits, alarms, hits, deltas)
+    assert not few.exceeds and "above" in few.verdict and "stays under" not in few.verdict
 
 
 def test_mean_estimation_matches_a_simulation():

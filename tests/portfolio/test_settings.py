@@ -213,7 +213,7 @@ def test_a_model_that_was_not_opened_keeps_its_own_settings_file(tmp_path):
 
 
 @pytest.mark.parametrize("prefix", ["", "params."])
-def test_a_trackers_row_of_all_the_trainers_settings_asks_nothing(tmp_path, vision, prefix):
+def test_a_trackers_row_of_all_the_trainers_settings_asks_nothing(tmp_path, prefix):
     from transformers import GPT2Config, TrainingArguments
 
     arguments = TrainingArguments(
@@ -249,7 +249,7 @@ def test_a_lone_models_settings_file_is_held_against_its_row(tmp_path, content, 
         portfolio(tmp_path, row("a"))
 
 
-def test_the_trainers_own_arguments_bring_its_seed_and_accumulation(tmp_path, vision):
+def test_the_trainers_own_arguments_bring_its_seed_and_accumulation(tmp_path):
     from transformers import TrainingArguments
 
     arguments = TrainingArguments(tmp_path, use_cpu=True, gradient_accumulation_steps=4)

@@ -44,7 +44,7 @@ WEIGHTS = pytest.mark.parametrize("weights", [[0.7, 0.3], [0, 1]], ids=["average
 
 
 @pytest.fixture
-def peft(vision):
+def peft():
     return pytest.importorskip("peft")
 
 

@@ -13,7 +13,7 @@ BASE = {"name": "base", "file": "base.pt", "public_only": "yes", "activation": "
 
 
 @pytest.fixture
-def peft(vision):
+def peft():
     return pytest.importorskip("peft")
 
 

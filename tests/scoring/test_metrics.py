@@ -35,11 +35,32 @@ def test_the_metrics_equal_scikit_learns(classes):
     assert METRICS["balanced_accuracy"].of(found).value == approx(
         reference.balanced_accuracy_score(found.truth, logits.argmax(1))
     )
+    chances = special.softmax(logits, axis=1)
+    assert -METRICS["log_loss"].of(found).value == approx(reference.log_loss(found.truth, chances))
+    assert METRICS["pr_auc"].of(found).value == approx(
+        reference.average_precision_score(found.truth, ranked)
+    )
+
+
+def test_the_calibration_error_is_the_gap_between_chance_and_frequency():
+    margins = np.float32(special.logit([0.25] * 40 + [0.85] * 60))[:, None]
+    truth = np.array([1] * 4 + [0] * 36 + [1] * 57 + [0] * 3)
+    found = METRICS["calibration"].of(Predictions(margins, truth, ["a", "b"]))
+    assert -found.value == approx(0.4 * 0.15 + 0.6 * 0.1)
 
 
 @pytest.mark.parametrize(
     ("key", "classes"),
-    [("accuracy", 3), ("balanced_accuracy", 3), ("auc", 2), ("auc", 3), ("rmse", 0)],
+    [
+        ("accuracy", 3),
+        ("balanced_accuracy", 3),
+        ("auc", 2),
+        ("auc", 3),
+        ("rmse", 0),
+        ("pr_auc", 2),
+        ("pr_auc", 3),
+        ("log_loss", 3),
+    ],
 )
 def test_the_interval_matches_the_spread_over_fresh_samples(key, classes):
     rng = np.random.default_rng(1)

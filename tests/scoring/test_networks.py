@@ -199,7 +199,7 @@ def test_the_operators_factory_runs_what_nothing_else_can(tmp_path, monkeypatch,
         load_portfolio(tmp_path, model="own_nets:missing")
 
 
-def test_timm_by_name_with_group_norm_and_with_a_frozen_base(tmp_path, hub):
+def test_timm_by_name_with_group_norm_and_with_a_frozen_base(tmp_path, hub, vision):
     timm = pytest.importorskip("timm")
     name, x = "test_resnet.r160_in1k", torch.randn(4, 3, 32, 32)
     data = arrays(tmp_path, x)

@@ -94,7 +94,7 @@ def trainer_fit(callback, folder, fail_at=None, physical=None, resume=False, epo
 
 
 @pytest.fixture(params=["Lightning", "HuggingFace"])
-def fit(request, tmp_path, vision):
+def fit(request, tmp_path):
     def fit(name="a", plan=None, **options):
         callback = getattr(dpmerge.callbacks, request.param)(tmp_path / "runs" / name, plan=plan)
         train = lightning_fit if request.param == "Lightning" else trainer_fit
@@ -140,7 +140,7 @@ def test_batch_memory_manager_does_not_change_the_number_of_steps(fit, poisson):
 
 
 @pytest.mark.parametrize("accumulation", [1, 2])
-def test_the_trainers_own_shuffled_loader(tmp_path, vision, accumulation):
+def test_the_trainers_own_shuffled_loader(tmp_path, accumulation):
     from transformers import Trainer, TrainingArguments
 
     model = Net()

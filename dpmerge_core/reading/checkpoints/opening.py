@@ -16,7 +16,7 @@ import torch
 from dpmerge_core.common import limits
 from dpmerge_core.common.display import quoted
 from dpmerge_core.common.errors import InputError
-from dpmerge_core.reading.checkpoints import pickle_names, ranks, shards
+from dpmerge_core.reading.checkpoints import exported_program, pickle_names, ranks, shards
 
 RESAVE = "torch.save(model.state_dict(), 'model.pt')"
 # torch's list of allowed classes belongs to the whole process.
@@ -111,6 +111,8 @@ def _contents(path: Path) -> Any:
         limits.check_archive(path)
         with zipfile.ZipFile(path) as archive:
             members = archive.infolist()
+            if exported_program.is_one(archive):
+                return {"state_dict": exported_program.weights_in(path, archive)}
         if all(member.filename.endswith(".npy") for member in members):
             with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
                 return {k: torch.from_numpy(a) for k, a in arrays.items() if a.dtype.kind in "fiub"}

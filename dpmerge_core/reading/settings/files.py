@@ -28,7 +28,8 @@ from dpmerge_core.reading.settings.stated import Setting
 from dpmerge_core.reading.settings.values import UNREADABLE, Value
 from dpmerge_core.reading.tables import runs_table
 
-WEIGHTS = (".pt", ".pth", ".ckpt", ".bin", ".tar", ".safetensors", ".npz")
+WEIGHTS = (".pt", ".pth", ".ckpt", ".bin", ".tar", ".safetensors", ".npz", ".pt2")
+OPTIONS_FILE = "dpmerge.toml"
 _NO_SIDECARS = (".yaml", ".yml", ".toml")
 _WORDS = vocabulary(
     "config configuration cfg conf args arguments hparams hyperparameters hyperparams params "
@@ -57,17 +58,17 @@ _PATTERNS = (
 _INSIDE_A_RUN = re.compile(r"checkpoints?([-_]\d+)?|ckpts?|weights", re.IGNORECASE)
 
 
-def is_settings_file(path: Path, named_after_a_model: bool = False) -> bool:
+def is_settings_file(path: Path, named_after_a_model: bool = False, on_disk: bool = True) -> bool:
     """Any YAML or TOML. JSON goes by its name, since it may be some model's sidecar instead."""
     suffix, words = path.suffix.lower(), set(words_of(path.stem))
     if named_after_a_model:
         return suffix in _NO_SIDECARS
-    if path.name.startswith(".") or words & _NOT_TRAINING:
+    if path.name.startswith(".") or path.name.lower() == OPTIONS_FILE or words & _NOT_TRAINING:
         return False
     if suffix in _UNPARSED:
         # params.pkl is more often a model, and settings.txt may be the runs table.
         named = bool(words) and words <= _WORDS - {"params", "parameters"}
-        return named and path.is_file() and not runs_table.is_runs_table(path)
+        return named and (not on_disk or (path.is_file() and not runs_table.is_runs_table(path)))
     named = suffix == ".json" and bool(words & _WORDS or (words and words <= _SUBJECTS))
     return named or suffix in _NO_SIDECARS or path.name.lower() == "training_args.bin"
 

@@ -28,8 +28,8 @@ _NEVER_LOWERING = vocabulary(
     "name file shuffle max_grad_norm learning_rate lr_schedule optimizer momentum weight_decay "
     "dampening loss_function averaged_iterates frozen_head dataset records_per_person "
     "neighbouring parent seed gradient_accumulation_steps activation architecture layers "
-    "norm_groups input_shape input_scale input_mean input_std resize center_crop lora_alpha "
-    "use_rslora fan_in_fan_out classes accuracy other_settings"
+    "norm_groups input_names input_shape input_scale input_mean input_std resize center_crop "
+    "lora_alpha use_rslora fan_in_fan_out classes accuracy other_settings"
 )
 _MANY_MEANINGS = vocabulary("sigma σ noise std stddev scale t q n step epoch iter iteration")
 

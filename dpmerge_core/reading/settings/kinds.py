@@ -127,7 +127,8 @@ def kind_of(name: str, text: str) -> Kind | None:
         return Kind.DP_PERHAPS_OFF if left_out else None
     if not (possible := _possible_kinds(name)):
         return None
-    prose = own & _PROSE or read.column in ("name", "file", "run_id", "parent", "dataset", "layers")
+    names = ("name", "file", "run_id", "parent", "dataset", "layers", "input_names")
+    prose = own & _PROSE or read.column in names
     said = frozenset(() if prose or "/" in text else words_of(text))
     setting = _Setting(read.words, own, own | read.scope, read.column, figure_of(name), value, said)
     return next((kind for rule in _RULES if (kind := rule(setting)) in possible), None)

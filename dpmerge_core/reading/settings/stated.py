@@ -27,7 +27,7 @@ _LARGER = ("epsilon", "delta", "rho", "weight_decay", "dampening")
 _VARYING = ("learning_rate", "lr_schedule", "momentum", "optimizer")
 _HARMLESS = (
     *_EITHER, *_VARYING, "weight_decay", "dampening", "resize", "center_crop", "input_shape",
-    "input_scale", "input_mean", "input_std", "norm_groups", "averaged_iterates",
+    "input_scale", "input_mean", "input_std", "norm_groups", "averaged_iterates", "input_names",
 )  # fmt: skip
 _OF_THE_TRAINER = {"perdevicetrainbatchsize", "numtrainepochs", "adamepsilon", "lrschedulertype"}
 

@@ -64,6 +64,27 @@ def _settings(text: str) -> tuple[str, ...]:
     return tuple(filter(None, (name.strip("[]'\" ") for name in re.split("[;,]", text))))
 
 
+# In place of input_names: the validation data's own order is right.
+AS_GIVEN = ("as given",)
+
+
+def _input_names(text: str) -> tuple[str, ...]:
+    """A JSON list, 'age; income', 'age, income' or 'x0..x63'."""
+    if span := re.fullmatch(r"(\D*)(\d{1,6})\.\.\1(\d{1,6})", text):
+        numbers = range(int(span[2]), int(span[3]) + 1)
+        names = tuple(f"{span[1]}{n:0{len(span[2])}}" for n in numbers)
+    else:
+        try:
+            listed = json.loads(text)
+        except (ValueError, RecursionError):
+            listed = None
+        split = _names if ";" in text else _settings
+        names = tuple(map(str, listed)) if isinstance(listed, list) else split(text)
+    if not 0 < len(set(names)) == len(names) <= limits.INPUT_NAMES:
+        raise ValueError("must name each input once, such as 'age; income' or 'x0..x63'")
+    return AS_GIVEN if key_of(text) == key_of(AS_GIVEN[0]) else names
+
+
 def _numbers(text: str) -> tuple[float, ...]:
     """'0.5', '[0.4, 0.5, 0.6]' or '0,4; 0,5; 0,6'."""
     inner = text.strip("[]() ").rstrip(",")
@@ -219,6 +240,10 @@ COLUMNS: dict[str, tuple[Callable[[str], Any], str]] = {
     "architecture": (str, "arch backbone base_model base_model_name_or_path"),
     "layers": (str, ""),
     "norm_groups": (_COUNT, "num_groups"),
+    "input_names": (_input_names, "feature_names input_columns"),
+    "fitted_on": (
+        _choice(public="publicdata nothing", private="privatedata"), "preprocessing_fitted_on"
+    ),
     "input_shape": (_sizes, ""),
     "input_scale": (_scale, "pixel_scale"),
     "input_mean": (_numbers, "image_mean normalize_mean"),

@@ -14,8 +14,10 @@ from dpmerge_core.common.display import listing, quoted
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.reading import text
 from dpmerge_core.reading.tables import runs_table
+from dpmerge_core.reading.validation import preprocessing as preparing
+from dpmerge_core.reading.validation.preprocessing import Preprocessing
 
-METRIC_KEYS = ("accuracy", "balanced_accuracy", "auc", "rmse")
+METRIC_KEYS = ("accuracy", "balanced_accuracy", "auc", "pr_auc", "log_loss", "calibration", "rmse")
 TABLES = (*runs_table.TEXT, *runs_table.EXCEL, ".parquet", ".pq")
 ARRAYS = (".npz", ".pt", ".pth")
 SUFFIXES = (*TABLES, *ARRAYS, ".zip")
@@ -30,22 +32,45 @@ class Validation:
     labels: NDArray[Any]  # numbers, or text
     label_column: str | None = None
     features: tuple[str, ...] = ()
-    # Columns that are neither the label nor inputs: ids and text.
+    # Columns that are neither the label nor inputs: ids and text. With preprocessing, all raw ones.
     others: dict[str, NDArray[Any]] = field(default_factory=dict)
+    preprocessing: Preprocessing | None = None
+    note: str = ""  # about what the preprocessing did
+    # The choices that leave the models' outputs as they are
     public: bool = False
     metric: str | None = None
     group: str | None = None
-    # The same examples before `public`, `metric` and `group` were chosen, which share its scores.
+    threshold: float | None = None
+    # The same examples before those were made, which share their outputs.
     origin: "Validation | None" = None
 
     @property
     def images(self) -> bool:
         return self.x.dtype == object
 
-    def chosen(self, *, public: bool, metric: str | None, group: str | None) -> "Validation":
+    @property
+    def named(self) -> bool:
+        """Whether the inputs have names of their own, and not those of a table with no header."""
+        return bool(self.features) and not self.features[-1].startswith("column ")
+
+    @property
+    def advice(self) -> str:
+        """For inputs that do not fit a model."""
+        if self.preprocessing:
+            return "Give the preprocessing that its training used."
+        return (
+            "If training encoded or scaled the columns, give that preprocessing: a .skops "
+            "pipeline, or --preprocess file.py:function."
+        )
+
+    def chosen(
+        self, *, public: bool, metric: str | None, group: str | None, threshold: float | None = None
+    ) -> "Validation":
         if metric not in (None, *METRIC_KEYS):
             raise InputError(f"metric is {quoted(metric)}. Use one of: {', '.join(METRIC_KEYS)}.")
-        columns = [*self.others, *self.features]
+        if threshold is not None and not 0 < threshold < 1:
+            raise InputError(f"threshold is {threshold:g}. Give a probability, such as 0.2.")
+        columns = [*self.others, *(() if self.preprocessing else self.features)]
         if group is not None and group not in columns:
             alike = [name for name in columns if text.key_of(name) == text.key_of(group)]
             if len(alike) != 1:
@@ -54,7 +79,10 @@ class Validation:
                     f"subgroup from: {listing(map(quoted, columns), 12) or 'it has no columns'}."
                 )
             group = alike[0]
-        found = replace(self, public=public, metric=metric, group=group, origin=self.origin or self)
+        found = replace(
+            self, public=public, metric=metric, group=group, threshold=threshold,
+            origin=self.origin or self,
+        )  # fmt: skip
         if group and len(found.groups[0]) > limits.SUBGROUPS:
             raise InputError(
                 f"{self.file.name}: column {quoted(group)} has over {limits.SUBGROUPS} values, too "
@@ -79,7 +107,8 @@ class Validation:
     @cached_property
     def group_columns(self) -> list[str]:
         """Those with few enough values, the columns that are no inputs first."""
-        inputs = dict(zip(self.features, self.x[:5000].T, strict=False))
+        names = () if self.preprocessing else self.features
+        inputs = dict(zip(names, self.x[:5000].T, strict=False))
         columns = {name: column[:5000] for name, column in self.others.items()} | inputs
         return [name for name, c in columns.items() if 1 < len(set(c.tolist())) <= limits.SUBGROUPS]
 
@@ -91,6 +120,8 @@ def load_validation(
     public: bool = False,
     metric: str | None = None,
     group: str | None = None,
+    preprocess: preparing.Given | None = None,
+    threshold: float | None = None,
 ) -> Validation:
     """Reads a table with a label column, arrays x and y, or class folders of images.
 
@@ -98,8 +129,13 @@ def load_validation(
         path: A CSV, Excel, Parquet, .npz or .pt file, or a zip or folder of images.
         label: The table's label column, where its name does not show that.
         public: Whether the data is public.
-        metric: 'accuracy', 'balanced_accuracy', 'auc' or 'rmse'.
+        metric: 'accuracy', 'balanced_accuracy', 'auc', 'pr_auc', 'log_loss', 'calibration' or
+            'rmse'.
         group: A column by whose values the scores are broken down.
+        preprocess: What turns a raw table into the model's inputs: a scikit-learn pipeline in a
+            .skops file, or a function from a DataFrame to an array, or 'file.py:function'.
+        threshold: For two classes, the probability above which a model says the second. By
+            default it is chosen on these rows.
 
     Example:
         >>> dpmerge.load_validation("runs/validation.csv", public=True).public
@@ -108,11 +144,24 @@ def load_validation(
     path = Path(path)
     try:
         path.stat()
-        found = _read(path, label)
+        found = _read(path, label) if preprocess is None else _prepared(path, label, preprocess)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror or error}. Check the path.") from None
     _check(found)
-    return found.chosen(public=public, metric=metric, group=group)
+    return found.chosen(public=public, metric=metric, group=group, threshold=threshold)
+
+
+def _prepared(path: Path, label: str | None, given: preparing.Given) -> Validation:
+    from dpmerge_core.reading.validation import raw, table
+
+    step = preparing.preprocessing_from(given)
+    if path.suffix.lower() not in TABLES:
+        raise InputError(f"{path.name}: {step.name} takes a table. Give one, or leave that out.")
+    frame, labels, label = raw.read_raw_table(path, label, step.categories)
+    x, names, note = preparing.apply(step, frame, path.name)
+    flat = (name for name, column in frame.items() if np.ndim(column.iloc[0]) == 0)
+    others = {str(name): table.texts(frame[name]) for name in flat}
+    return Validation(path, x, labels, label, names, others, step, note)
 
 
 def _read(path: Path, label: str | None) -> Validation:

@@ -4,6 +4,7 @@ import csv
 import re
 import warnings
 from collections import Counter
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from dpmerge_core.common.errors import InputError
 from dpmerge_core.reading import text
 from dpmerge_core.reading.tables import excel, runs_table
 
+PARQUET = (".parquet", ".pq")
 _LABELS = ("label", "labels", "target", "y", "class")
 _BLOCK_ROWS = 8192
 _ID = re.compile(
@@ -35,19 +37,26 @@ class NoLabelColumn(InputError):
         self.columns = columns
 
 
-def read_validation_table(
-    path: Path, label: str | None
-) -> tuple[NDArray[Any], NDArray[Any], str, tuple[str, ...], dict[str, NDArray[Any]]]:
-    """The inputs, the labels, the label's column, the inputs' columns, and the other columns."""
+class NeedsPreprocessing(InputError):
+    """A gap or a stray word among numbers, which the user's own preprocessing may deal with."""
+
+
+@dataclass(frozen=True, eq=False)
+class Labelled:
+    frame: pd.DataFrame  # less its empty rows and columns
+    headings: list[str]
+    label: str
+    labels: NDArray[Any]
+    mark: str | None  # of decimals
+
+
+def read_labelled(path: Path, label: str | None, typed: bool = False) -> Labelled:
+    """`typed` keeps a Parquet file's own types."""
     suffix = path.suffix.lower()
-    read = (
-        _from_text
-        if suffix in runs_table.TEXT
-        else _from_excel
-        if suffix in runs_table.EXCEL
-        else _from_parquet
-    )
-    frame = read(path)
+    if suffix in PARQUET:
+        frame = _from_parquet(path, typed)
+    else:
+        frame = (_from_text if suffix in runs_table.TEXT else _from_excel)(path)
     _check_size(path, *frame.shape)
     headings, frame = list(frame.columns), _without_blanks(frame)
     if frame.empty:
@@ -55,21 +64,31 @@ def read_validation_table(
     label = _label_column(headings, label, path)
     if label not in frame:
         raise InputError(f"{path.name}: column {quoted(label)} is empty. Fill in the labels.")
-    texts = [column for _, column in frame.items() if not pd.api.types.is_numeric_dtype(column)]
-    mark = text.decimal_mark(v for c in texts for v in c.head(2000) if isinstance(v, str))
+    words = [column for _, column in frame.items() if not pd.api.types.is_numeric_dtype(column)]
+    mark = text.decimal_mark(v for c in words for v in c.head(2000) if isinstance(v, str))
+    labels = _numbers(frame[label], mark, path, is_label=True)
+    if labels is None:
+        _refuse_gaps(frame[label], frame[label].isna().to_numpy(), path, is_label=True)
+        labels = texts(frame[label]).astype("U80")
+    headings = [name for name in headings if name in frame or not name.startswith("unnamed ")]
+    return Labelled(frame, headings, label, labels, mark)
+
+
+def read_validation_table(
+    path: Path, label: str | None
+) -> tuple[NDArray[Any], NDArray[Any], str, tuple[str, ...], dict[str, NDArray[Any]]]:
+    """The inputs, the labels, the label's column, the inputs' columns, and the other columns."""
+    found = read_labelled(path, label)
+    frame, label, mark = found.frame, found.label, found.mark
     features, others = {}, {}
     for name, column in progress.track(list(frame.items()), f"Reading {path.name}…"):
         if name == label:
             continue
         numbers = None if _ID.fullmatch(text.key_of(name)) else _numbers(column, mark, path)
         if numbers is None:
-            others[name] = _texts(column)
+            others[name] = texts(column)
         else:
             features[name] = numbers
-    labels = _numbers(frame[label], mark, path, lenient=True)
-    if labels is None:
-        _refuse_gaps(frame[label], frame[label].isna().to_numpy(), path)
-        labels = _texts(frame[label]).astype("U80")
     x = np.empty((len(frame), len(features)), dtype=np.float32)
     with np.errstate(over="ignore"):
         # A block of rows at a time stays in the processor's cache.
@@ -77,7 +96,7 @@ def read_validation_table(
             rows = slice(start, start + _BLOCK_ROWS)
             for at, numbers in enumerate(features.values()):
                 x[rows, at] = numbers[rows]
-    return x, labels, label, tuple(features), others
+    return x, found.labels, label, tuple(features), others
 
 
 def _check_size(path: Path, rows: int, columns: int) -> None:
@@ -88,7 +107,7 @@ def _check_size(path: Path, rows: int, columns: int) -> None:
         )
 
 
-def _from_parquet(path: Path) -> pd.DataFrame:
+def _from_parquet(path: Path, typed: bool) -> pd.DataFrame:
     """A column of equal lists, such as an embedding, becomes a column for each entry."""
     import pyarrow as pa
     from pyarrow import compute, parquet
@@ -100,6 +119,9 @@ def _from_parquet(path: Path) -> pd.DataFrame:
             rows = file.metadata.num_rows
             _check_size(path, rows, values // max(rows, 1))
             table = file.read()
+        if typed:
+            frame = table.to_pandas()
+            return frame.reset_index(drop=not any(frame.index.names))
         columns: dict[str, Any] = {}
         for name, column in zip(_names(table.column_names, 0), table.columns, strict=True):
             if pa.types.is_nested(column.type):
@@ -125,7 +147,7 @@ def _from_parquet(path: Path) -> pd.DataFrame:
         ) from None
 
 
-def _is_number(cell: Any) -> bool:
+def is_number(cell: Any) -> bool:
     try:
         text.parse_number(str(cell))
     except ValueError as error:
@@ -145,7 +167,7 @@ def _header_at(rows: list[list[Any]]) -> tuple[int, list[str] | None]:
     )  # fmt: skip
     at = next(labelled, at)
     cells = ["" if cell is None else text.tidy(str(cell)) for cell in rows[at]]
-    numeric = [cell for cell in cells if cell and _is_number(cell)]
+    numeric = [cell for cell in cells if cell and is_number(cell)]
     counted = len(numeric) > 2 and numeric == [str(i) for i in range(len(numeric))]
     named = any(text.key_of(cell) in _LABELS for cell in cells)
     return at, cells if named or counted or len(numeric) < filled[at] / 2 else None
@@ -257,14 +279,14 @@ def _label_column(columns: list[str], chosen: str | None, path: Path) -> str:
     )
 
 
-def _texts(column: pd.Series) -> NDArray[Any]:
+def texts(column: pd.Series) -> NDArray[Any]:
     codes, values = pd.factorize(column)
-    words = [f"{v:g}" if isinstance(v, float) else text.one_line(str(v)) for v in values]
+    words = [f"{v:.15g}" if isinstance(v, float) else text.one_line(str(v)) for v in values]
     return np.array([*words, "(blank)"], dtype=object)[codes]
 
 
 def _numbers(
-    column: pd.Series, mark: str | None, path: Path, lenient: bool = False
+    column: pd.Series, mark: str | None, path: Path, is_label: bool = False
 ) -> NDArray[Any] | None:
     """The column as numbers, or None where it is text. A few strays among numbers are an error."""
     if pd.api.types.is_numeric_dtype(column):
@@ -272,20 +294,17 @@ def _numbers(
     else:
         codes, values = pd.factorize(column)
         probe = values[:50]
-        if (
-            sum(_is_number(v) or str(v).lower() in ("true", "false") for v in probe)
-            < len(probe) / 2
-        ):
+        if sum(is_number(v) or str(v).lower() in ("true", "false") for v in probe) < len(probe) / 2:
             return None
-        parsed = np.array([*(_number(value, mark, column, path) for value in values), np.nan])
-        if lenient and np.isnan(parsed[:-1]).any():
+        parsed = np.array([*(number(value, mark, column, path) for value in values), np.nan])
+        if is_label and np.isnan(parsed[:-1]).any():
             return None
         numbers = parsed[codes]
-    _refuse_gaps(column, ~np.isfinite(numbers), path)
+    _refuse_gaps(column, ~np.isfinite(numbers), path, is_label)
     return numbers
 
 
-def _number(value: Any, mark: str | None, column: pd.Series, path: Path) -> float:
+def number(value: Any, mark: str | None, column: pd.Series, path: Path) -> float:
     if isinstance(value, int | float):
         return float(value) if abs(value) < 1e300 else np.nan
     word = text.tidy(str(value))
@@ -303,12 +322,15 @@ def _number(value: Any, mark: str | None, column: pd.Series, path: Path) -> floa
         return np.nan
 
 
-def _refuse_gaps(column: pd.Series, bad: NDArray[np.bool_], path: Path) -> None:
+def _refuse_gaps(column: pd.Series, bad: NDArray[np.bool_], path: Path, is_label: bool) -> None:
     if bad.any():
         at = int(bad.argmax())
         value = column.iloc[at]
         fault = "is empty" if pd.isna(value) else f"holds {quoted(value)}, which is not a number"
-        raise InputError(
-            f"{path.name}: in example {at + 1}, column {quoted(column.name)} {fault}. "
-            "Fill it in as your training did, or drop the row."
+        fault = f"{path.name}: in example {at + 1}, column {quoted(column.name)} {fault}."
+        if is_label:
+            raise InputError(f"{fault} Fill it in, or drop the row.")
+        raise NeedsPreprocessing(
+            f"{fault} Give the preprocessing that training used (a .skops pipeline, or "
+            "--preprocess file.py:function). Or fill it in as your training did, or drop the row."
         )

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import takewhile
+from typing import Any
 
 import torch
 
@@ -26,6 +27,10 @@ class Network:
     # Frozen tensors that its module holds, and that a checkpoint may leave out.
     preloaded: Tensors = field(default_factory=dict)
     guessed: bool = False
+    # For a module: its own name for each tensor, and whether it may end in a sigmoid or softmax.
+    names: Mapping[str, str] = field(default_factory=dict)
+    may_give_probabilities: bool = False
+    pretrained: Any = None  # a Hugging Face model's config and tokenizer
 
 
 def natural(name: str) -> list[tuple[int, str]]:

@@ -2,14 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from torch import nn
 
-from dpmerge_core.common.display import quoted
+from dpmerge_core.common.display import whole
 from dpmerge_core.portfolio.metadata import Training
 from dpmerge_core.reading.factories import Factory
 from dpmerge_core.scoring import Unscorable
-from dpmerge_core.scoring.networks import Network, Shapes, layers, mlp, modules, named, resnet
+from dpmerge_core.scoring.networks import (
+    Network,
+    Shapes,
+    huggingface,
+    layers,
+    mlp,
+    modules,
+    named,
+    resnet,
+)
 
 OWN_CODE = "--model my_models:build"
 
@@ -18,8 +28,10 @@ def network_for(
     shapes: Shapes,
     training: Training,
     factories: Sequence[Factory],
-    small_cnn: Callable[[], Network | None],
+    folders: Sequence[Path],
+    guess: Callable[[], Network | None],
 ) -> Network:
+    """`folders` may hold a config.json. `guess` tries the usual layouts on validation data."""
     misfit = None
     for factory in factories:
         try:
@@ -27,7 +39,7 @@ def network_for(
         except Unscorable as reason:
             misfit = misfit or reason
     try:
-        network = _without_code(shapes, training) or small_cnn()
+        network = _without_code(shapes, training, folders) or guess()
     except Unscorable as reason:
         if reason.needs or reason.command:
             raise misfit or reason from None
@@ -45,14 +57,15 @@ def network_for(
     return network
 
 
-def _without_code(shapes: Shapes, training: Training) -> Network | None:
+def _without_code(shapes: Shapes, training: Training, folders: Sequence[Path]) -> Network | None:
     if training.layers is not None:
         chain = layers.bound(layers.parse(training.layers), shapes)
         return layers.network(chain, shapes, layers.describe(chain))
     return (
-        named.infer((training.architecture or ""), shapes)
+        named.infer(training.architecture or "", shapes, folders)
         or mlp.infer(shapes, training.activation)
         or resnet.infer(shapes, training)
+        or huggingface.infer(None, shapes, folders)
     )
 
 
@@ -60,10 +73,16 @@ def _built_by(factory: Factory, shapes: Shapes) -> Network:
     try:
         module = factory.build()
     except Exception as error:
-        raise Unscorable(f"{factory.name} failed with {quoted(repr(error))}.") from None
+        hint = f" Give its arguments, as in --model '{factory.name}(30, hidden=64)'."
+        needed = isinstance(error, TypeError) and "required" in str(error)
+        raise Unscorable(
+            f"{factory.name} failed with {type(error).__name__}: {whole(error)}."
+            + hint * (needed and "(" not in factory.name)
+        ) from None
     if not isinstance(module, nn.Module):
         raise Unscorable(f"{factory.name} returned no nn.Module.")
     module = modules.with_group_norm(module, shapes)
     # What is not trained is the factory's to load, so a file may hold the head or adapters alone.
     frozen = [k for k, t in module.state_dict(keep_vars=True).items() if not t.requires_grad]
-    return modules.network(module, shapes, f"the module from {factory.name}", preloaded=frozen)
+    described = f"the module from {factory.name}"
+    return modules.network(module, shapes, described, preloaded=frozen, may_give_probabilities=True)

@@ -1,8 +1,9 @@
 """Recognises linear models and MLPs by their tensors."""
 
+import math
 import re
 from collections.abc import Iterator
-from itertools import islice, pairwise
+from itertools import islice, pairwise, product
 
 from dpmerge_core.common.display import listing
 from dpmerge_core.scoring import Unscorable
@@ -32,6 +33,56 @@ def infer(shapes: Shapes, activation: str | None) -> Network | None:
         else f"an MLP, {sizes} ({names}), with {activation}"
     )
     return layers.network(stack(order, activation), shapes, text)
+
+
+def layouts(shapes: Shapes, activation: str | None, groups: int | None) -> list[list[Layer]]:
+    """For an MLP with norms, whose tensors do not tell their kind or their place.
+
+    Empty for any other network. The commonest come first.
+    """
+    found = layers.holders(shapes)
+    linear = {prefix: shape for prefix, shape in found.items() if len(shape) == 2}
+    norms = [prefix for prefix, shape in found.items() if len(shape) == 1]
+    plain = all(key.removesuffix(key.split(".")[-1]) in found for key in shapes)
+    if not (plain and linear and norms) or len(linear) + len(norms) < len(found):
+        return []
+    try:
+        order = in_running_order(linear)
+    except Unscorable:
+        return []
+    # From the last, since a norm of the inputs is the rarer one.
+    before: dict[str, str] = {}
+    for prefix in reversed(order):
+        if norms and found[norms[-1]][0] == linear[prefix][1]:
+            before[prefix] = norms.pop()
+    if norms:
+        return []
+
+    def norm(prefix: str, grouped: bool) -> Layer:
+        if f"{prefix}running_mean" in shapes:
+            return Layer("BatchNorm1d", prefix=prefix)
+        # Opacus's ModuleValidator.fix turns a BatchNorm into this.
+        count = groups or math.gcd(32, found[prefix][0])
+        if grouped:
+            return Layer("GroupNorm", {"num_groups": count}, prefix)
+        return Layer("LayerNorm", prefix=prefix)
+
+    chains = {}
+    for grouped, side in product((True,) if groups else (False, True), (1, -1)):
+        chain = []
+        for prefix in order:
+            between = [norm(before[prefix], grouped)] if prefix in before else []
+            between += [] if prefix == order[0] else [layers.activation(activation)]
+            chain += [*between[::side], Layer("Linear", prefix=prefix)]
+        chains[layers.describe(chain)] = chain
+    return [chain for chain in chains.values() if _fits_numbers(chain)] or list(chains.values())
+
+
+def _fits_numbers(chain: list[Layer]) -> bool:
+    """In a Sequential, a norm that is numbered right after a linear layer comes right after it."""
+    numbers = [re.fullmatch(r"(?:.*\.)?(\d+)\.", layer.prefix) for layer in chain]
+    placed = [(at, int(match[1])) for at, match in enumerate(numbers) if match]
+    return all(b - a <= m - n for (a, n), (b, m) in pairwise(placed))
 
 
 def stack(order: list[str], activation: str | None) -> list[Layer]:

@@ -63,7 +63,7 @@ def network(
             # The updates arrive folded into the weights.
             tensor.data = torch.zeros_like(tensor)
         elif key in sources and isinstance(tensor, nn.Parameter):
-            tensor.data = torch.empty(0)
+            tensor.data = tensor.new_empty(0)
     for layer in module.modules():
         # peft would rescale a weight that DoRA's magnitudes are already folded into.
         getattr(layer, "lora_variant", {}).clear()
@@ -85,4 +85,5 @@ def network(
     convolution = next((m for m in module.modules() if isinstance(m, nn.Conv2d)), None)
     if convolution is not None:
         found["channels"] = convolution.in_channels
-    return Network(forward, description, preloaded=kept, **found | facts)
+    names = {root + name: key for name, key in own.items()}
+    return Network(forward, description, preloaded=kept, names=names, **found | facts)

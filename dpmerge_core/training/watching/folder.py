@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from dpmerge_core.common import storage
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats import recorder
-from dpmerge_core.reading.checkpoints import checksums
+from dpmerge_core.reading.checkpoints import checksums, label_order
 from dpmerge_core.reading.model_files import certificate_places
 from dpmerge_core.training import checkpoints
 from dpmerge_core.training.watching import marks, parents
@@ -158,6 +158,8 @@ class Folder:
         with storage.replacing(self._resume_file) as scratch, scratch.open("wb") as file:
             torch.save(resume, file)
         checkpoints.write(path, model, optimizer, cells)
+        if config := checkpoints.config_of(model):
+            storage.write_atomically(self.path / label_order.CONFIG, config.to_json_string())
         return path
 
 

@@ -17,7 +17,7 @@ from dpmerge_core.formats import recorder
 from dpmerge_core.reading.tables.columns import parse_history
 from dpmerge_core.training import checkpoints, samplers
 from dpmerge_core.training.plan import Plan
-from dpmerge_core.training.watching import history, ranks
+from dpmerge_core.training.watching import history, ranks, tracking
 from dpmerge_core.training.watching.batches import Batches, Used
 from dpmerge_core.training.watching.folder import Folder, Start
 from dpmerge_core.training.watching.following import Following
@@ -82,6 +82,8 @@ class WatchedRun:
                 if error is None:
                     raise
                 return
+            if path:
+                tracking.log_end(path, self.steps)
             if path and self._ledger:
                 checkpoints.log(path, checkpoints.parsed(path.name, self._columns()))
 
@@ -352,6 +354,7 @@ class WatchedRun:
                 cells[recorder.PLAN] = self._following.progress
             name = f"{self._start.name}-{self.steps:06}"
             self.checkpoint = self._folder.save(name, self._model, self._optimizer, cells)
+            tracking.log_checkpoint(self.checkpoint)
             # Weights that were edited since the last step replace that step's checkpoint.
             self._saved = {
                 old: path for old, path in self._saved.items() if path != self.checkpoint

@@ -1,0 +1,99 @@
+"""`dpmerge export`, and its dry run."""
+
+from argparse import Namespace
+
+from dpmerge_core import api
+from dpmerge_core.cli import inputs
+from dpmerge_core.cli.printing import as_json, figure, paragraph, titled
+from dpmerge_core.common.display import listing, quoted
+from dpmerge_core.ledger import store
+from dpmerge_core.merging.evaluation import Evaluation, evaluate
+from dpmerge_core.merging.merge import Merge
+from dpmerge_core.portfolio.evidence import sentence
+from dpmerge_core.portfolio.model import Portfolio
+from dpmerge_core.reading.tracking.store import Store
+from dpmerge_core.release import registry
+from dpmerge_core.release.decision import Request
+from dpmerge_core.release.export import Rehearsal, rehearse
+
+
+def run(args: Namespace) -> int:
+    portfolio, merge, validation = inputs.with_merge(args)
+    if args.best and not args.json:
+        paragraph(args.solved)
+    if args.dry_run:
+        return _dry_run(args, evaluate(portfolio, merge, delta=args.delta, validation=validation))
+    release = api.export(
+        portfolio, merge, args.out, epsilon=args.epsilon, delta=args.delta,
+        validation=validation, acknowledge=args.acknowledge, dataset=args.dataset,
+        override=args.override, report=not args.no_report, register=args.register,
+        tracking_uri=args.tracking_uri,
+    )  # fmt: skip
+    print(f"Certified {figure(release.certified)} at δ = {args.delta:g}")
+    paragraph(sentence(release.evidence))
+    if release.drawn:
+        alone = figure(release.released_model)
+        print(f"The draw picked {release.drawn}. Taken alone, it has {alone}")
+    print(f"It is entry {release.entry} in the ledger, under {quoted(release.dataset)}.")
+    print(f"Ship {args.out / 'public'}. Keep {args.out / 'internal'} to yourselves.")
+    if release.registered:
+        print(f"It is {release.registered} in MLflow.")
+    titled("Warnings", (warning.message for warning in release.warnings))
+    _print_sampling(portfolio, merge)
+    return 0
+
+
+def _print_sampling(portfolio: Portfolio, merge: Merge) -> None:
+    models = portfolio.with_ancestors(list(merge.chosen(portfolio)[0]))
+    if assumed := listing(model.name for model in models if model.sampling_assumed):
+        titled("Assumed", [f"{assumed} used Poisson sampling. If not, this ε is too small."])
+
+
+def _dry_run(args: Namespace, evaluation: Evaluation) -> int:
+    if args.register:
+        registry.check(Store(args.tracking_uri), args.register)
+    request = Request(args.epsilon, args.dataset, args.acknowledge, args.override)
+    found = rehearse(evaluation, args.out, store.installation(), request)
+    decision = found.decision
+    if args.json:
+        as_json({
+            "method": evaluation.merge.method,
+            "weights": list(evaluation.merge.weights),
+            "certificate": found.certificate and found.certificate.model_dump(),
+            "files": found.files,
+            "charge": {
+                "dataset": decision.spending.name,
+                "fits": not decision.spending.over_budget,
+                "message": decision.spending.sentence,
+            },
+            "blocking": found.blocking,
+            "warnings": [vars(warning) for warning in decision.warnings],
+        })  # fmt: skip
+    else:
+        print("A dry run: nothing is drawn, written or charged.")
+        titled("The certificate would state", _certificate(found))
+        titled("The charge", [decision.spending.sentence])
+        titled("public/ would hold", [", ".join(found.files)] * bool(found.files))
+        titled(
+            "Warnings", (w.message for w in decision.warnings if w.message not in found.blocking)
+        )
+        _print_sampling(evaluation.portfolio, evaluation.merge)
+        titled("What would block it", found.blocking or ["Nothing."])
+    return int(bool(found.blocking))
+
+
+def _certificate(found: Rehearsal) -> list[str]:
+    if (stated := found.certificate) is None:
+        return ["Nothing: there is no finite ε."]
+    guarantee, evaluation = stated.guarantee(), found.decision.proposed
+    lines = [f"{figure(guarantee.figure())} at δ = {stated.delta:g}, for one {stated.protects}"]
+    if len(stated.outcomes) > 1:
+        sure = "has" if found.decision.draw.drawn else "may have up to"
+        lines.append(f"The model that is drawn {sure} {figure(guarantee.own_figure())}")
+    runs = len(stated.outcomes[stated.released_outcome].runs)
+    described = evaluation.merge.describe(evaluation.portfolio)
+    return [
+        *lines,
+        f"{runs} training run{'s' * (runs != 1)}: {described}",
+        sentence(stated.evidence),
+    ]

@@ -1,0 +1,158 @@
+"""Hugging Face classifiers, from the files beside a checkpoint or in this machine's cache."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+from dpmerge_core.common.display import quoted, whole
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.reading.checkpoints import pretrained
+from dpmerge_core.scoring import Unscorable
+from dpmerge_core.scoring.networks import Network, Shapes, hub, modules
+
+_LOCAL = {"local_files_only": True, "trust_remote_code": False}
+_MOST_LAYERS = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class Pretrained:
+    """What such a network needs besides its tensors."""
+
+    name: str | None  # on the hub
+    folders: Sequence[Path]  # of the checkpoint, then of its base
+    config: Any
+    task: str
+
+    @cached_property
+    def _own_tokenizer(self) -> Any:
+        if not (found := next(filter(None, map(pretrained.tokenizer_in, self.folders)), None)):
+            return None
+        try:
+            build = hub.library("transformers").PreTrainedTokenizerFast
+            return build(tokenizer_file=str(found[0]), **found[1])
+        except Exception as error:  # tokenizers raises nothing more particular.
+            raise Unscorable(f"its {pretrained.TOKENIZER} is damaged ({whole(error)}).") from None
+
+    @cached_property
+    def _bases_tokenizer(self) -> Any:
+        if self.name is None:
+            raise Unscorable(
+                f"there is no {pretrained.TOKENIZER} beside it. Save the tokenizer there with "
+                "save_pretrained, or name the base in the architecture column (hf:NAME).",
+                ("architecture",),
+            )
+        folder = hub.cached(self.name, "tokenizer.json", "vocab.txt", "vocab.json", "spiece.model")
+        return hub.library("transformers").AutoTokenizer.from_pretrained(folder, **_LOCAL)
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._bases_tokenizer if self._own_tokenizer is None else self._own_tokenizer
+
+    @property
+    def vocabulary_is_the_bases(self) -> bool:
+        """If not, it may have been learnt from the private text."""
+        try:
+            return self.tokenizer.get_vocab() == self._bases_tokenizer.get_vocab()
+        except Unscorable:
+            return False
+
+    @property
+    def longest(self) -> int:
+        positions = getattr(self.config, "max_position_embeddings", 512)
+        return min(self.tokenizer.model_max_length, positions)
+
+    def tokenize(self, texts: list[str]) -> torch.Tensor:
+        rows = self.tokenizer(texts, truncation=True, max_length=self.longest)["input_ids"]
+        return nn.utils.rnn.pad_sequence(
+            [torch.tensor(row, dtype=torch.long) for row in rows], True, self.config.pad_token_id
+        )
+
+
+def infer(name: str | None, shapes: Shapes, folders: Sequence[Path]) -> Network | None:
+    """None without a name on the hub, or a config.json in one of the folders."""
+    saved = next(filter(None, map(pretrained.config_in, folders)), None)
+    if name is None and saved is None:
+        return None
+    try:
+        return _network(name, saved, shapes, folders)
+    except (Unscorable, InputError):
+        raise
+    except Exception as error:
+        raise Unscorable(f"{name or 'its config.json'} cannot be built ({whole(error)}).") from None
+
+
+def _config(transformers: Any, name: str | None, saved: dict[str, Any] | None) -> Any:
+    if saved is None:
+        assert name
+        return transformers.AutoConfig.from_pretrained(hub.cached(name, "config.json"), **_LOCAL)
+    if saved["model_type"] not in transformers.CONFIG_MAPPING:
+        raise Unscorable(f"transformers has no model_type {quoted(saved['model_type'])}.")
+    kind = transformers.CONFIG_MAPPING[saved["model_type"]]
+    if kind.sub_configs or "timm" in kind.model_type:
+        if name:
+            return _config(transformers, name, None)
+        raise Unscorable("its config.json is made of other models, which an upload cannot name.")
+    # Only the sizes and switches of this kind of model: other keys can name code to fetch.
+    known = {key for key in kind().to_dict() if not key.startswith("_")} - {"architectures"}
+    given = {key: value for key, value in saved.items() if key in known | {"problem_type"}}
+    for key, value in given.items():
+        counts = value if isinstance(value, list) else [value]
+        repeats = any(word in key for word in ("layer", "depth", "expert", "block"))
+        if repeats and any(isinstance(n, int) and n > _MOST_LAYERS for n in counts):
+            raise Unscorable(f"{key} in its config.json is over {_MOST_LAYERS:,}.")
+    return kind.from_dict(given)
+
+
+def _network(
+    name: str | None, saved: dict[str, Any] | None, shapes: Shapes, folders: Sequence[Path]
+) -> Network:
+    transformers = hub.library("transformers")
+    config = _config(transformers, name, saved)
+    images = type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+    auto = getattr(transformers, f"AutoModelFor{'Image' if images else 'Sequence'}Classification")
+    names = [config.id2label[at] for at in range(config.num_labels)]
+
+    def build(classes: int) -> nn.Module:
+        config.num_labels = classes
+        return auto.from_config(config, trust_remote_code=False)
+
+    classes, preloaded = hub.size(build, shapes) or len(names), []
+    with torch.device("meta"):
+        module = build(classes)
+    if name and hub.is_partial(module, shapes):
+        folder = hub.cached(name, "model.safetensors", "model.safetensors.index.json")
+        with hub.quiet(transformers):
+            module, report = auto.from_pretrained(
+                folder, config=config, use_safetensors=True, ignore_mismatched_sizes=True,
+                output_loading_info=True, **_LOCAL,
+            )  # fmt: skip
+        random = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+        preloaded = [key for key in module.state_dict() if key not in random]
+    else:
+        # It must fit before it takes any memory.
+        modules.network(modules.with_group_norm(module, shapes), shapes, "its config")
+        module = modules.with_group_norm(build(classes), shapes)
+    config = cast(Any, module).config
+    config.architectures = [type(module).__name__]
+    source = Pretrained(name, folders, config, f"{'image' if images else 'text'}-classification")
+    network = modules.network(
+        module, shapes, f"Hugging Face's {name or config.model_type}", preloaded=preloaded,
+        pretrained=source, arguments=None if images else lambda x: _arguments(x, config),
+    )  # fmt: skip
+    if len(names) == classes and names[0] != "LABEL_0":
+        network = replace(network, classes=json.dumps(names))
+    if images:
+        return network
+    if config.pad_token_id is None:
+        config.pad_token_id = config.eos_token_id
+    return replace(network, tokenize=source.tokenize, takes_ids=True)
+
+
+def _arguments(ids: torch.Tensor, config: Any) -> dict[str, torch.Tensor]:
+    return {"input_ids": ids, "attention_mask": ids != config.pad_token_id}

@@ -1,0 +1,54 @@
+"""Logs a watched run to MLflow's active run, if the script has one. A failure stops no training."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from dpmerge_core.accounting import figures
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.portfolio import build
+from dpmerge_core.reading import folders
+from dpmerge_core.reading.checkpoints import label_order, pretrained
+from dpmerge_core.reading.model_files import read_models
+
+_FOLDER = "dpmerge"
+_log = logging.getLogger("dpmerge")
+
+
+def _active() -> Any:
+    mlflow = sys.modules.get("mlflow")
+    return mlflow if mlflow and mlflow.active_run() else None
+
+
+@contextmanager
+def _trying(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Each kind of store has errors of its own.
+        _log.warning("dpmerge.watch: %s is saved, but not logged to MLflow (%s).", path, error)
+
+
+def log_checkpoint(path: Path) -> None:
+    if mlflow := _active():
+        with _trying(path):
+            mlflow.log_artifact(str(path), _FOLDER)
+
+
+def log_end(path: Path, steps: int) -> None:
+    """Its ε, where the folder holds all that went into it. A parent elsewhere would add to that."""
+    if not (mlflow := _active()):
+        return
+    with _trying(path), suppress(InputError):
+        for file in (path.with_name(name) for name in (label_order.CONFIG, *pretrained.FILES)):
+            if file.is_file():
+                mlflow.log_artifact(str(file), _FOLDER)
+        base, rows, _ = folders.discover(path.parent)
+        draft = build.build(read_models(rows, lambda name: folders.locate(base, name, base)))
+        for model in (one for one in draft.portfolio.models if one.file == path):
+            figure = figures.of_steps(model.steps, figures.DEFAULT_DELTA)
+            if figure.finite:
+                logged = {"dpmerge_epsilon": figure.epsilon, "dpmerge_delta": figures.DEFAULT_DELTA}
+                mlflow.log_metrics(logged, step=steps)

@@ -1,0 +1,129 @@
+import json
+import socket
+
+import oracles
+import pytest
+import torch
+from helpers import account, codes, digits, ledger_state, save, write_validation
+from pytest import approx
+from torch import nn
+
+import dpmerge
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+PARAMS = {"noise_multiplier": 2, "sample_rate": 1, "steps": 4}
+
+
+@pytest.fixture
+def mlflow(tracking_uri, monkeypatch, request):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", tracking_uri)
+    monkeypatch.setenv("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+    import mlflow
+
+    mlflow.set_experiment(request.node.name)
+    return mlflow
+
+
+@pytest.fixture
+def log(mlflow, tmp_path):
+    def log(name, seed=0, files=("model.pt",), **params):
+        with mlflow.start_run(run_name=name) as run:
+            mlflow.log_params(PARAMS | params)
+            for at, file in enumerate(files):
+                save(tmp_path / file, seed=seed + at)
+                mlflow.log_artifact(tmp_path / file)
+        return run.info.run_id
+
+    return log
+
+
+def epsilon(address):
+    return account(dpmerge.load_portfolio(address)).certified.pld
+
+
+def test_an_experiment_opens_with_its_params_and_data(mlflow, log, tmp_path, request, cli):
+    with mlflow.start_run(log("a")):
+        mlflow.log_artifact(write_validation(tmp_path / "validation.csv", *digits()[2:]))
+    log("b", 1)
+    log("crashed", files=())
+    address = f"experiments:/{request.node.name}"
+    models = dpmerge.load_portfolio(address)
+    assert models.names == ("a", "b") and "unlisted_files" in codes(account(models))
+    found = json.loads(cli("account", address, "--method", "lc", "--weights", "1,1", "--json")[1])
+    assert found["certified"]["pld"] == approx(oracles.gaussian(2**0.5), rel=1e-3)
+    assert found["accuracy"] is not None
+    assert cli("init", address, "--into", tmp_path / "copy")[0] == 0
+    assert dpmerge.load_portfolio(tmp_path / "copy").names == ("a", "b")
+
+
+def test_each_address_of_a_logged_model_gives_its_weights(mlflow, log, tmp_path):
+    module, run = nn.Linear(64, 10), log("a", files=())
+    with mlflow.start_run(run):
+        logged = mlflow.pytorch.log_model(
+            module, name="net", input_example=digits()[0][:2].numpy(), pip_requirements=[],
+            registered_model_name="nets",
+        )  # fmt: skip
+    mlflow.MlflowClient().set_registered_model_alias("nets", "best", "1")
+    versions = (f"models:/nets{end}" for end in ("/1", "/latest", "@best"))
+    for at, address in enumerate([f"runs:/{run}", f"runs:/{run}/net", logged.model_uri, *versions]):
+        out = tmp_path / f"out-{at}"
+        models = dpmerge.load_portfolio(address)
+        release = dpmerge.export(models, dpmerge.Merge("lc", [1]), out, report=False)
+        assert release.certified.pld == approx(oracles.gaussian(1), rel=1e-3)
+        assert torch.equal(torch.load(out / "public/model.pt")["weight"], module.weight)
+
+
+def test_doubt_in_a_run_stops_the_figure(mlflow, log):
+    assert epsilon(f"runs:/{log('off', disable_dp=True)}") == float("inf")
+    with mlflow.start_run(run := log("decayed")):
+        for step, sigma in enumerate([2, 0.5, 2]):
+            mlflow.log_metric("noise_multiplier", sigma, step)
+    with pytest.raises(dpmerge.InputError, match="noise_multiplier"):
+        epsilon(f"runs:/{run}")
+    run = log("two", files=("early.pt", "late.pt"))
+    with pytest.raises(dpmerge.InputError, match="several models"):
+        epsilon(f"runs:/{run}")
+    assert epsilon(f"runs:/{run}/late.pt") == approx(oracles.gaussian(1), rel=1e-3)
+
+
+def test_a_registered_export_carries_its_certificate_and_nothing_internal(mlflow, log, tmp_path):
+    models, merge = dpmerge.load_portfolio(f"runs:/{log('a')}"), dpmerge.Merge("lc", [1])
+    first, again = (
+        dpmerge.export(models, merge, tmp_path / "out", register="shipped", report=False)
+        for _ in range(2)
+    )
+    assert first.registered == again.registered == "models:/shipped/1"
+    version = (client := mlflow.MlflowClient()).get_model_version("shipped", "1")
+    assert 1 <= float(version.tags["dpmerge.epsilon"]) / oracles.gaussian(1) < 1.001
+    assert json.loads(version.tags["dpmerge.certificate"])["format"] == "dpmerge-certificate"
+    assert [one.path for one in client.list_artifacts(version.run_id)] == ["public"]
+    assert epsilon(first.registered) == approx(oracles.gaussian(1), rel=1e-3)
+
+
+def test_a_store_that_does_not_answer_costs_nothing(trio, tmp_path, cli):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        status, _, error = cli(
+            "export", trio, "--method", "lc", "--weights", "1,0,0", "--out", tmp_path / "out",
+            "--register", "x", "--tracking-uri", f"http://me:secret@127.0.0.1:{closed.getsockname()[1]}",
+        )  # fmt: skip
+    assert status == 2 and "does not answer" in error and "secret" not in error
+    assert not ledger_state().entries
+
+
+def test_artifacts_on_a_host_that_the_operator_did_not_name_are_not_fetched(mlflow, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        place, uri = f"http://127.0.0.1:{other.getsockname()[1]}", f"sqlite:///{tmp_path}/runs.db"
+        client = mlflow.MlflowClient(uri)
+        client.create_run(client.create_experiment("elsewhere", f"{place}/files"))
+        with pytest.raises(dpmerge.InputError, match=f"DPMERGE_ARTIFACT_STORES={place}"):
+            dpmerge.load_portfolio("experiments:/elsewhere", tracking_uri=uri)
+        other.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            other.accept()
+
+
+@pytest.mark.parametrize("address", ["experiments:/none", "runs:/none", "models:/none/1"])
+def test_an_address_that_finds_nothing_is_named(mlflow, address):
+    with pytest.raises(dpmerge.InputError, match="none"):
+        dpmerge.load_portfolio(address)
