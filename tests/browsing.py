@@ -87,7 +87,7 @@ def go(page, name, check=True):
         page.get_by_test_id("stTopNavLink").filter(has_text=STEPS[name]).click()
     else:
         page.get_by_test_id("stTopNavSection").click()
-        page.get_by_role("link", name=name, exact=True).click()
+        page.get_by_role("menuitem", name=name, exact=True).click()
     address = {"Merge": "", "Report": "report"}.get(name, name.lower())
     expect(page).to_have_url(re.compile(f"/{address}(\\?.*)?$"))
     settle(page)

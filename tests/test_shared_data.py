@@ -45,7 +45,8 @@ def test_a_folder_behaves_as_its_truth_says(folder):
             or result.certified.pld <= single["epsilon"] * 1.001
         )
         assert result.accuracy == approx(single["accuracy"], abs=1e-6)
-        assert bool(result.warnings) == (truth["expect"] == "warning")
+        warnings = [one for one in result.warnings if not one.message.startswith("truth.json:")]
+        assert bool(warnings) == (truth["expect"] == "warning")
     for table in folder.glob("runs*.csv") if "weights" in truth else ():
         result = account(dpmerge.load_portfolio(table), "lc", truth["weights"], validation=data)
         assert result.accuracy == approx(truth["average_accuracy"], abs=1e-6)

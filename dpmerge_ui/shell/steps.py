@@ -18,6 +18,7 @@ from dpmerge_ui.shell import state
 # title: the page's file, which is also its address
 _STEPS = {"Models": "models", "Merge": "merge", "Decide": "risk", "Release": "export"}
 _MORE = ("Plan", "Ledger", "Audit", "Learn", "Workspace")
+_GOING_TO = "going_to"
 _DONE, _NEXT, _LATER = "check_circle", "arrow_circle_right", "radio_button_unchecked"
 _DECIDE = {"risk": "What it means", "report": "Assessment and sign-off"}
 # The report has an address of its own, but is part of the step Decide.
@@ -46,7 +47,11 @@ def navigation(folder: Path, space: Workspace) -> StreamlitPage:
         )
         for title in _MORE
     ]
-    return st.navigation({"": steps, "More": more}, position="top")
+    page = st.navigation({"": steps, "More": more}, position="top")
+    if (file := st.session_state.get(_GOING_TO)) and file != (page.url_path or "merge"):
+        st.switch_page(f"pages/{file}.py")
+    st.session_state.pop(_GOING_TO, None)
+    return page
 
 
 def _done(space: Workspace) -> set[str]:
@@ -84,11 +89,12 @@ def parts_of_decide(current: str) -> None:
 
 def next_button(label: str, file: str, *, primary: bool = True) -> None:
     kind: Literal["primary", "secondary"] = "primary" if primary else "secondary"
-    if st.button(
+    st.button(
         f"Next: {label}",
         key=f"next_{file}",
         type=kind,
         icon=":material/arrow_forward:",
         icon_position="right",
-    ):
-        st.switch_page(f"pages/{file}.py")
+        # Kept until that page runs. A slider's rerun can cut a run short, and lose a plain click.
+        on_click=lambda: st.session_state.update({_GOING_TO: file}),
+    )

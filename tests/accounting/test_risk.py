@@ -65,7 +65,7 @@ def test_the_sentence(tmp_path):
     assert round(100 * found.rate(0.01), 1) == 3.3
     assert (
         found.sentence == "Of 1,000 people in the data, the best attack recognises at most "
-        f"{math.ceil(1000 * found.rate(0.01))}; guessing gets 10."
+        f"{math.ceil(1000 * found.rate(0.01))} as being in it; guessing gets 10."
     )
 
 

@@ -28,9 +28,9 @@ def test_a_pipeline_is_uploaded_asked_about_and_shipped_only_on_request(url, tmp
         go(page, "Export")
         page.get_by_text("Ship preprocessing.skops too").click()
         settle(page)
-        page.get_by_role("button", name="Export").click()
+        page.get_by_role("button", name="Export", exact=True).click()
         with page.expect_download() as event:
-            page.get_by_role("button", name="Download").first.click()
+            page.get_by_role("link", name="Download the export").click()
         with zipfile.ZipFile(event.value.path()) as bundle:
             assert {"public/preprocessing.skops", "public/serving.json"} <= {*bundle.namelist()}
 

@@ -123,7 +123,7 @@ def test_shared_noise_allows_one_release_only(tmp_path):
     for seed in (1, 2):
         save(tmp_path / f"{seed}.pt", seed=seed)
     models = portfolio(tmp_path, row("a", file="1.pt", seed=0), row("b", file="2.pt", seed=0))
-    with pytest.raises(Refused, match="still ship one model unmerged: a and b"):
+    with pytest.raises(Refused, match="one model unmerged, but only one of a and b"):
         dpmerge.export(models, Merge("lc", [1, 1]), tmp_path / "both")
     dpmerge.export(models, Merge("lc", [1, 0]), tmp_path / "a")
     with pytest.raises(Refused, match="Earlier exports revealed a"):
@@ -153,8 +153,9 @@ def test_every_kind_of_model_certifies_what_was_shown(tmp_path, cells, method):
     assert torch.load(tmp_path / "out/public/model.pt")["weight"].dtype == torch.bfloat16
 
 
-def test_the_recorded_command_repeats_the_export(tmp_path, models, cli, monkeypatch):
-    dpmerge.export(models, Merge("lc", [1, 1, 1]), tmp_path / "first", epsilon=9)
+def test_the_recorded_command_repeats_the_export(tmp_path, trio, models, cli, monkeypatch):
+    data = dpmerge.load_validation(trio / "validation.csv")
+    dpmerge.export(models, Merge("lc", [1, 1, 1]), tmp_path / "first", epsilon=9, validation=data)
     monkeypatch.chdir(tmp_path)
     assert (
         cli(*shlex.split(read(tmp_path / "first", "internal/record.json")["command"])[1:])[0] == 0
