@@ -13,8 +13,13 @@ EPOCHS = "dpmerge_epochs"
 OPTIMIZER = "dpmerge_optimizer"  # the checksum of the optimizer's state at these weights
 PLAN = "dpmerge_plan"  # which plan was followed, and for how many steps
 TRAINED = "dpmerge_trained"  # a mark of each trained tensor, by which a fine-tuned model is known
+# Which parent is meant, since names repeat: 'RUN_ID:STEPS', or 'sha256:' and an export's hash.
+PARENT = "dpmerge_parent"
+EXPORT = "sha256"
 # Header keys that are no column of the runs table.
-OWN_KEYS = ("format", "dpmerge_version", WATCHED, WEIGHTS, STEPS, EPOCHS, OPTIMIZER, PLAN, TRAINED)
+OWN_KEYS = (
+    "format", "dpmerge_version", WATCHED, WEIGHTS, STEPS, EPOCHS, OPTIMIZER, PLAN, TRAINED, PARENT,
+)  # fmt: skip
 # Of the hidden file beside a watched run's checkpoints, which holds the optimizer's state.
 RESUME_VERSION = 1
 _PREFIX = "recorded-"

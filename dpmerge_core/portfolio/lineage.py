@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain, combinations, pairwise, product
 
 from dpmerge_core.common import limits
 from dpmerge_core.common.display import listing, quoted
 from dpmerge_core.common.errors import InputError
+from dpmerge_core.formats import recorder
 from dpmerge_core.portfolio.describing import describe_phases
 from dpmerge_core.portfolio.own_steps import Resolution
 from dpmerge_core.portfolio.units import name_key
@@ -81,6 +83,42 @@ class Family:
                 )
 
     def _parent(self, name: str) -> str | None:
+        """By what a watched run saw. A name alone may be that of another run."""
+        checkpoint, own = self.checkpoints.get(name), self.resolved[name]
+        if not (checkpoint and checkpoint.watched and checkpoint.parent_identity):
+            return self._parent_by_name(name)
+        run_id, _, rest = str(checkpoint.parent_identity).rpartition(":")
+        if run_id == recorder.EXPORT:
+            if own.export and rest in own.export.hashes:
+                return None
+            # A child's `export` is its parent's, so only one with no steps of its own is an export.
+            exports = ((n, one.export) for n, one in self.resolved.items() if not one.run)
+            meant = [other for other, export in exports if export and rest in export.hashes]
+        else:
+            steps = self._steps_by_run.get(run_id, {})
+            # A later checkpoint has those steps too.
+            meant = sorted(
+                (n for n in steps if rest.isdecimal() and steps[n] >= int(rest)),
+                key=steps.__getitem__,
+            )
+        if meant and not own.export:
+            return meant[0]
+        if (named := self._parent_by_name(name)) and named not in self.checkpoints:
+            return named
+        raise InputError(
+            f"{self.where[name]}: the {quoted(own.training.parent)} here is not the one that it "
+            "was trained from, whose steps count too. Add that one under another name, or in its "
+            "place a row with its steps and no file."
+        )
+
+    @cached_property
+    def _steps_by_run(self) -> dict[str | None, dict[str, int]]:
+        found: dict[str | None, dict[str, int]] = defaultdict(dict)
+        for name, one in self.resolved.items():
+            found[one.training.run_id][name] = count(one.training.history or ())
+        return found
+
+    def _parent_by_name(self, name: str) -> str | None:
         parent = self.resolved[name].training.parent
         if parent is None or self.resolved[name].export:
             return None

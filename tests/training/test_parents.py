@@ -1,5 +1,7 @@
 """A model that carries a watched run's steps pays for them, or the run is stopped."""
 
+import shutil
+
 import oracles
 import pytest
 import torch
@@ -71,6 +73,35 @@ def test_a_changed_model_keeps_its_parent(tmp_path, first, change):
     assert header(run.checkpoint)["parent"] == "a-000008"
     assert epsilon_of(tmp_path) == approx(oracles.pld((2, 0.25, 12)), rel=2e-3)
     with raises(InputError, match="open the folder above"):
+        epsilon_of(tmp_path / "b")
+
+
+def test_another_run_of_the_parents_name_does_not_stand_in_for_it(tmp_path, first):
+    Tuning(start=first).watched(tmp_path / "runs" / "b")
+    other = Tuning().watched(tmp_path / "runs" / "a", epochs=2).checkpoint
+    assert other.name == first.name
+    with raises(InputError, match="not the one that it was trained from"):
+        dpmerge.load_portfolio(tmp_path / "runs")
+    shutil.copy(first, tmp_path / "runs" / "renamed.safetensors")
+    models = dpmerge.load_portfolio(tmp_path / "runs")
+    child = next(model for model in models.models if model.name == "b-000004")
+    assert child.ancestors == ("renamed",)
+
+
+def test_an_export_is_asked_for_and_then_known_by_its_hash(tmp_path, first):
+    def export(weights):
+        shutil.rmtree(out, ignore_errors=True)
+        models = dpmerge.load_portfolio(first.parent)
+        dpmerge.export(models, dpmerge.Merge("lc", weights), out, report=False)
+
+    out = tmp_path / "release"
+    export([1, 1])
+    with raises(InputError, match="weights of the export"):
+        Tuning(start=out / "public/model.safetensors").watched(tmp_path / "b")
+    Tuning(start=out / "public/model.safetensors").watched(tmp_path / "b", parent=str(out))
+    assert epsilon_of(tmp_path / "b") == approx(oracles.pld((2, 0.25, 12)), rel=2e-3)
+    export([1, 0])
+    with raises(InputError, match="not the one that it was trained from"):
         epsilon_of(tmp_path / "b")
 
 

@@ -69,6 +69,7 @@ def _read(path: Path, stamp: object) -> Checkpoint:
         steps_done=saved.counter(settings, "globalstep"),
         notices=tuple(notices),
         watched=watched,
+        parent_identity=header.get(recorder.PARENT) if isinstance(header, Mapping) else None,
         labels=label_order.labels_within(extras),
         class_sums=_class_sums(weights),
     )

@@ -30,6 +30,7 @@ class Checkpoint:
     rows: tuple[Row, ...] = ()
     notices: tuple[Notice, ...] = ()
     watched: bool = False  # whether its history was measured as it trained
+    parent_identity: str | None = None  # of a watched run, as formats.recorder describes it
     resumed_from: str | None = None
     epochs_done: float = 0
     steps_done: float = 0

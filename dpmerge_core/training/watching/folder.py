@@ -4,7 +4,7 @@ import itertools
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from dpmerge_core.common import storage
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats import recorder
+from dpmerge_core.reading import certificates
 from dpmerge_core.reading.checkpoints import checksums, label_order
 from dpmerge_core.reading.model_files import certificate_places
 from dpmerge_core.training import checkpoints
@@ -36,6 +37,7 @@ class Start:
     earlier: Mapping[str, str] = field(default_factory=dict)
     checkpoint: Path | None = None  # that holds the weights it begins from
     header: Mapping[str, str] = field(default_factory=dict)  # that checkpoint's
+    parent_identity: str | None = None
     # To be loaded, if the script has not loaded a checkpoint itself.
     weights: Mapping[str, torch.Tensor] | None = None
     optimizer_state: Mapping[int, Any] | None = None
@@ -102,9 +104,18 @@ class Folder:
             goes_on, loading["optimizer_state"] = False, None
         if not goes_on:
             name = self._free_name(own)
-            return Start(name, parent=path.stem, checkpoint=path, header=header, **loading)
+            return replace(_child_of(name, path, header), **loading)
         name = path.stem.rpartition("-")[0]
-        return Start(name, header["run_id"], header.get("parent"), header, path, header, **loading)
+        return Start(
+            name,
+            header["run_id"],
+            header.get("parent"),
+            header,
+            path,
+            header,
+            header.get(recorder.PARENT),
+            **loading,
+        )
 
     def _new(self, weights: Weights, cells: Mapping[str, str], known: parents.Headers) -> Start:
         """The model may hold some of a checkpoint: under a new head, say, or with adapters."""
@@ -113,18 +124,26 @@ class Folder:
         found = parents.on_this_data(held, known, cells)
         if stated and not held and not weights.post_processing:
             parents.check_stated(stated, known)
-        if not found or (stated and self._is_export(stated)):
-            return Start(name, parent=stated)
-        path = parents.covering(found, known, stated)
-        if recorder.WATCHED not in known[path]:
-            return Start(name, parent=path.stem)
-        return Start(name, parent=path.stem, checkpoint=path, header=known[path])
+        if stated and (certificate := self._certificate(stated)):
+            digest = certificates.read_certificate(certificate).sha256.get("model.safetensors")
+            meant = digest and f"{recorder.EXPORT}:{digest}"
+            return Start(name, parent=stated, parent_identity=meant)
+        if found:
+            path = parents.covering(found, known, stated)
+            return _child_of(name, path, known[path])
+        if not stated and "pretraining" not in cells.get("accounted_for", ""):
+            near = (f for base in self.path.parents[:2] for f in base.glob("*/public"))
+            parents.check_exports(near, weights.tensors())
+        meants = {parents.identity(known[path]) for path in parents.named(stated or "", known)}
+        return Start(
+            name, parent=stated, parent_identity=meants.pop() if len(meants) == 1 else None
+        )
 
-    def _is_export(self, parent: str) -> bool:
+    def _certificate(self, parent: str) -> Path | None:
         places = (
             base / p for base in (self.path, self.path.parent) for p in certificate_places(parent)
         )
-        return any(place.suffix.lower() == ".json" and place.is_file() for place in places)
+        return next((p for p in places if p.suffix.lower() == ".json" and p.is_file()), None)
 
     def _free_name(self, own: Iterable[Path]) -> str:
         taken = {path.stem.rpartition("-")[0] for path in own}
@@ -161,6 +180,11 @@ class Folder:
         if config := checkpoints.config_of(model):
             storage.write_atomically(self.path / label_order.CONFIG, config.to_json_string())
         return path
+
+
+def _child_of(name: str, path: Path, header: Mapping[str, str]) -> Start:
+    start = Start(name, parent=path.stem, parent_identity=parents.identity(header))
+    return replace(start, checkpoint=path, header=header) if recorder.WATCHED in header else start
 
 
 def _fitting(path: Path, header: Mapping[str, str], weights: Weights) -> dict[str, torch.Tensor]:

@@ -3,12 +3,17 @@
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 
 from dpmerge_core.common.display import listing, quoted
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats import recorder
+from dpmerge_core.reading.checkpoints import checksums
+from dpmerge_core.reading.tables.columns import parse_history
 from dpmerge_core.reading.text import key_of
+from dpmerge_core.steps import count
 from dpmerge_core.training.watching import marks
 
 Headers = Mapping[Path, Mapping[str, str]]
@@ -55,6 +60,11 @@ def named(name: str, known: Headers) -> list[Path]:
     return [path for path in known if path.stem.casefold() == name.casefold()]
 
 
+def identity(header: Mapping[str, str]) -> str:
+    """For its children's headers."""
+    return f"{header['run_id']}:{count(parse_history(header.get('history', '[]')))}"
+
+
 def covering(found: list[Path], known: Headers, stated: str | None) -> Path:
     """The parent whose steps include those of all that were found."""
     for path in named(stated, known) if stated else found:
@@ -76,13 +86,32 @@ def covering(found: list[Path], known: Headers, stated: str | None) -> Path:
 def _line(path: Path, known: Headers) -> list[Path]:
     line = [path]
     for one in line:
-        line += [p for p in named(known[one].get("parent", ""), known) if p not in line]
+        meant = known[one].get(recorder.PARENT)
+        alike = (p for p in named(known[one].get("parent", ""), known) if p not in line)
+        line += [p for p in alike if meant in (None, identity(known[p]))]
     return line
 
 
 def _includes(later: Mapping[str, str], earlier: Mapping[str, str]) -> bool:
     steps = [int(header.get(recorder.STEPS, 0)) for header in (later, earlier)]
     return later["run_id"] == earlier["run_id"] and steps[0] >= steps[1]
+
+
+def check_exports(folders: Iterable[Path], tensors: Mapping[str, torch.Tensor]) -> None:
+    """An export has no header, so it is known only by all of its weights."""
+    signature, shapes = checksums.signature(tensors), {k: [*t.shape] for k, t in tensors.items()}
+    for folder in (one for one in folders if (one / "certificate.json").is_file()):
+        try:
+            with safe_open(file := folder / "model.safetensors", "pt") as opened:
+                fits = shapes == {k: opened.get_slice(k).get_shape() for k in opened.keys()}  # noqa: SIM118
+        except (OSError, SafetensorError):
+            continue
+        if fits and checksums.signature(load_file(file)) == signature:
+            raise InputError(
+                f"the model holds the weights of the export {folder}, whose steps count too. Pass "
+                f"parent={str(folder)!r}. If no one is in both datasets, pass "
+                'accounted_for="pretraining".'
+            )
 
 
 def check_stated(stated: str, known: Headers) -> None:

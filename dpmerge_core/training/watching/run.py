@@ -83,7 +83,7 @@ class WatchedRun:
                     raise
                 return
             if path:
-                tracking.log_end(path, self.steps)
+                tracking.log_end(path)
             if path and self._ledger:
                 checkpoints.log(path, checkpoints.parsed(path.name, self._columns()))
 
@@ -350,6 +350,8 @@ class WatchedRun:
                 recorder.EPOCHS: str(self.epochs),
                 recorder.OPTIMIZER: state_signature(self._optimizer),
             }
+            if self._start.parent_identity:
+                cells[recorder.PARENT] = self._start.parent_identity
             if self._following:
                 cells[recorder.PLAN] = self._following.progress
             name = f"{self._start.name}-{self.steps:06}"

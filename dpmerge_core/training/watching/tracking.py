@@ -1,6 +1,7 @@
 """Logs a watched run to MLflow's active run, if the script has one. A failure stops no training."""
 
 import logging
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -37,18 +38,25 @@ def log_checkpoint(path: Path) -> None:
             mlflow.log_artifact(str(path), _FOLDER)
 
 
-def log_end(path: Path, steps: int) -> None:
-    """Its ε, where the folder holds all that went into it. A parent elsewhere would add to that."""
+def log_end(path: Path) -> None:
     if not (mlflow := _active()):
         return
-    with _trying(path), suppress(InputError):
+    with _trying(path):
+        # With no step, so that it replaces the figure of an earlier stage in the same run.
+        epsilon = _epsilon(path)
+        mlflow.log_metrics({"dpmerge_epsilon": epsilon, "dpmerge_delta": figures.DEFAULT_DELTA})
         for file in (path.with_name(name) for name in (label_order.CONFIG, *pretrained.FILES)):
             if file.is_file():
                 mlflow.log_artifact(str(file), _FOLDER)
+
+
+def _epsilon(path: Path) -> float:
+    """NaN unless its folder holds all that went into it. A parent elsewhere adds to its own."""
+    with suppress(InputError):
         base, rows, _ = folders.discover(path.parent)
         draft = build.build(read_models(rows, lambda name: folders.locate(base, name, base)))
         for model in (one for one in draft.portfolio.models if one.file == path):
             figure = figures.of_steps(model.steps, figures.DEFAULT_DELTA)
-            if figure.finite:
-                logged = {"dpmerge_epsilon": figure.epsilon, "dpmerge_delta": figures.DEFAULT_DELTA}
-                mlflow.log_metrics(logged, step=steps)
+            if figure.finite and figure.epsilon is not None:
+                return figure.epsilon
+    return math.nan
