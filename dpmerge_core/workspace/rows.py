@@ -68,7 +68,10 @@ def replacements(old: Sequence[Row], new: Sequence[Row]) -> list[str]:
     for row, name in zip(old, model_files.names_of(old), strict=True):
         if row.id not in now:
             found.append(f"all of {name}")
-        elif changed := [c for c, value in row.cells.items() if now[row.id].get(c) != value]:
+            continue
+        # A typed column with no cell was cleared.
+        columns = dict.fromkeys((*row.cells, *row.typed))
+        if changed := [c for c in columns if now[row.id].get(c) != row.cells.get(c)]:
             found.append(f"{name}'s {listing(changed)}")
     return found
 

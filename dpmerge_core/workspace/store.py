@@ -212,7 +212,8 @@ class Workspace:
         for row in rows:
             was = old.get(row.id, Row("", {}))
             typed = (c for c, v in row.cells.items() if c in was.typed or was.cells.get(c) != v)
-            marked.append(replace(row, typed=tuple(typed)))
+            cleared = (c for c in (*was.cells, *was.typed) if c not in row.cells)
+            marked.append(replace(row, typed=tuple(dict.fromkeys((*typed, *cleared)))))
         self.set_rows(marked)
 
     def _follow_renames(self) -> None:

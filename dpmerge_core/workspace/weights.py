@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left
+from dataclasses import replace
 
 from dpmerge_core.common.display import quoted, round_up
 from dpmerge_core.common.errors import InputError
@@ -109,10 +110,12 @@ def settings_for(space: Workspace, scorer: Scorer) -> Settings:
         if pins.name_numbered(old, portfolio):
             space.save()
         return old
-    settings = old or _first_settings(state, portfolio)
+    # A model with a typo in its row will be back, and its weight with it.
+    waiting = old and old.weights.keys() <= {*portfolio.names, *portfolio.left_out}
+    settings = (replace(old) if old and waiting else old) or _first_settings(state, portfolio)
     settings.weights = _first_cut(scorer, settings) or _first_weights(portfolio, settings)
     settings.locked = []
-    if old:
+    if old and not waiting:
         space.save()
     return settings
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 import streamlit as st
 
 from dpmerge_core.common.display import listing, show_epsilon
+from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.rows import Row
 from dpmerge_core.merging.certified import own_figure
 from dpmerge_core.portfolio.describing import describe_run
@@ -50,7 +51,12 @@ def _store(space: Workspace, edited: editors.Rows) -> None:
 
 
 def _undo() -> None:
-    with state.editing() as space:
+    shown = editors.as_shown("models")
+    with state.editing("undo") as space:
+        if _cells(space) != shown:
+            raise InputError(
+                "Nothing was undone: another tab has changed the table. Undo again reverses that."
+            )
         space.undo()
 
 
@@ -74,7 +80,7 @@ def editor(space: Workspace) -> None:
             "All columns", help="Adds batch_size, epochs, seed, a claimed ε, and more."
         )
         st.button(
-            "Undo", icon=":material/undo:", type="tertiary", on_click=_undo,
+            "Undo", icon=":material/undo:", type="tertiary", on_click=_undo, key="undo",
             disabled=space.state.previous_rows is None,
         )  # fmt: skip
         _sidecars(space)

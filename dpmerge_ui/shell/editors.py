@@ -18,6 +18,15 @@ Rows = dict[str, dict[str, str]]
 class _Seen:
     rows: Rows = field(default_factory=dict)
     applied: int = 0  # the time of the last edit that was saved
+    current: Rows = field(default_factory=dict)  # as this tab last drew or left them
+    apply: Callable[[list[dict[str, Any]] | None], None] = lambda edits: None
+
+
+def as_shown(name: str) -> Rows:
+    """For a button's callback, which can run before that of a cell that was typed before it."""
+    seen: _Seen = st.session_state.get(f"table:{name}", _Seen())
+    seen.apply(st.session_state.get("live-table", {}).get("edits"))
+    return seen.current
 
 
 def table(
@@ -35,6 +44,7 @@ def table(
             with state.editing() as latest:
                 if (rows := _edited(read(latest), new, seen.rows, columns)) != read(latest):
                     write(latest, rows)
+                    seen.current = read(latest)
             seen.applied = new[-1]["at"]
 
     # A rerun that was interrupted leaves its edits here.
@@ -44,6 +54,7 @@ def table(
         st.rerun()
     rows = read(space)
     seen.rows |= rows
+    seen.current, seen.apply = rows, apply
     data = {
         "columns": [{"name": n, "label": label, "help": h} for n, (label, h) in columns.items()],
         "rows": [[key, {n: row[n] for n in row if n in columns}] for key, row in rows.items()],

@@ -15,6 +15,7 @@ from browsing import (
     go,
     settle,
     tile,
+    type_cell,
     upload,
     visitor,
     workspace_of,
@@ -170,3 +171,27 @@ def test_a_presentation_has_no_symbols_and_the_steps_show_what_is_done(url):
         page.get_by_role("tab", name="Sign-off").click()
         page.get_by_text("Do not release").click()
         expect(page.get_by_test_id("stTopNavLink").nth(2)).to_contain_text("check_circle")
+
+
+def test_undo_reverses_this_tabs_last_edit_and_no_other(url, app_home, trio):
+    with visitor(url, "/models") as page:
+        upload(page, sorted(trio.iterdir()))
+        expect(page.get_by_text("397 examples")).to_be_visible()
+        settle(page)
+
+        def saved(column):
+            return workspace_of(page, app_home).rows[0].cells.get(column)
+
+        type_cell(page, 0, "steps", "400")
+        cell(page, 0, "learning_rate").fill("9")
+        page.get_by_role("button", name="Undo").click()
+        expect(cell(page, 0, "learning_rate")).to_have_value("")
+        settle(page)
+        assert (saved("steps"), saved("learning_rate")) == ("400", None)
+        other = page.context.new_page()
+        other.goto(f"{url}/models")
+        type_cell(other, 0, "steps", "500")
+        expect(other.get_by_text("500 steps").first).to_be_visible()
+        page.get_by_role("button", name="Undo").click()
+        expect(page.get_by_text("Nothing was undone")).to_be_visible()
+        assert saved("steps") == "500"

@@ -11,6 +11,7 @@ from uploading import upload
 from dpmerge import InputError
 from dpmerge_core.formats.assessment import Action
 from dpmerge_core.formats.workspace import Pin, Settings
+from dpmerge_core.scoring.scorer import scorer_for
 from dpmerge_core.workspace import changes, copying, pins, weights
 from dpmerge_core.workspace.store import Workspace
 
@@ -174,3 +175,26 @@ def test_weights_and_pins_follow_a_renamed_model():
     assert weights.merge_from(settings, portfolio).weights == (0.7, 0, 0.3)
     assert pins.name_numbered(settings, portfolio)
     assert list(pins.merges(settings, portfolio)) == ["careful 70% + loose 30%"]
+
+
+def test_an_upload_that_fills_a_cleared_cell_says_so(trio):
+    space = tab()
+    space.type_in(
+        replace(row, cells={c: v for c, v in row.cells.items() if c != "sampling"})
+        for row in space.state.rows
+    )
+    assert "strict's sampling" in upload(tab(), trio / "runs.csv").notes[0]
+
+
+def test_a_typo_in_a_row_does_not_reset_the_weights():
+    space, chosen = tab(), {"strict": 0.8, "middle": 0.1, "loose": 0.1}
+    space.state.settings[space.state.source] = Settings(9, weights=dict(chosen))
+    space.save()
+
+    def shown():
+        return weights.settings_for(tab(), scorer_for(tab().draft().portfolio, None)).weights
+
+    type_in(tab(), "middle", steps="4o")
+    assert "middle" not in shown()
+    tab().undo()
+    assert shown() == chosen

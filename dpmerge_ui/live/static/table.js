@@ -20,6 +20,11 @@ function build(root) {
   root.head = element("tr", "", element("thead", "", table));
   root.body = element("tbody", "", table);
   root.lines = new Map();
+  // A cell is sent when it is left, so a reload asks first.
+  window.addEventListener("beforeunload", (event) => {
+    const typing = [...root.lines.values()].some((line) => [...line.boxes.values()].some((box) => box.editing));
+    if (root.isConnected && typing) event.preventDefault();
+  });
   root.most = PAGE;
   root.more = element("button", "dp-more", root);
   root.more.onclick = () => {
