@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import permutations
 
 from dpmerge_core.common.display import listing, quoted
 from dpmerge_core.common.errors import Notice
@@ -13,6 +14,7 @@ _NO_ONE_PART = re.compile(
     r"|pooled|combined|merged|mixed|joint|union|total|global|central(i[sz]ed)?|any|other|rest"
     r"|train(ing)?|unknown|none|null|nan?|n/a|tbd|\W*"
 )
+_OF_SEVERAL = {"all", "both", "whole", "full", "entire", "pooled", "combined", "merged", "total"}
 _JOINED = re.compile(r"[,|+&]|\band\b")
 
 
@@ -30,6 +32,13 @@ def unclear(names: Iterable[str]) -> dict[str, str]:
     found = {key for key in by_key if _NO_ONE_PART.fullmatch(key)}
     for piece, keys in sharing.items():
         found |= keys - {piece} if len(keys) > 1 else set()
+    words = {
+        key: frozenset(re.findall(r"[^\W_]+", name.casefold())) for key, name in by_key.items()
+    }
+    found |= {key for key in by_key if words[key] & _OF_SEVERAL}
+    # '2026' holds '2026-01', and 'north_south' holds 'north'. The names do not tell which way.
+    rest = [key for key in by_key if key not in found]
+    found |= {key for a, b in permutations(rest, 2) if words[a] < words[b] for key in (a, b)}
     return {key: name for key, name in by_key.items() if key in found}
 
 

@@ -158,7 +158,12 @@ class Decision:
     def warnings(self) -> tuple[Notice, ...]:
         """The evaluation's, and those about the charge and the files."""
         files = (one for bundle in self.bundles.values() for one in bundle.warnings)
-        return tuple(dict.fromkeys((*self.evaluation.warnings, *self.spending.warnings, *files)))
+        found = (self.understated, *self.evaluation.warnings, *self.spending.warnings, *files)
+        return tuple(dict.fromkeys(filter(None, found)))
+
+    @cached_property
+    def understated(self) -> Notice | None:
+        return earlier.understated(self.proposed, self.ledger)
 
     # The files
 

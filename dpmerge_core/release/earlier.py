@@ -41,6 +41,22 @@ def changed_metadata(
         yield Notice("changed-metadata", message)
 
 
+def understated(evaluation: Evaluation, ledger: LedgerState) -> Notice | None:
+    """Where the table now gives more than any export of these weights stated."""
+    portfolio = evaluation.portfolio
+    names = []
+    for model in portfolio.with_ancestors(evaluation.merge.chosen(portfolio)[0]):
+        counted = ledger.epsilons.get(model.fingerprint, ()) if model.checkpoint else ()
+        now = (or_infinity(own_figure(model, one.delta).epsilon) for one in counted)
+        if counted and all(one.epsilon < 0.99 * e for one, e in zip(counted, now, strict=True)):
+            names.append(model.name)
+    message = (
+        f"{listing(names)} was exported with a smaller ε than this table gives. If the table is "
+        "right, that certificate is too small: export again, and withdraw the earlier one."
+    )
+    return Notice("understated", message) if names else None
+
+
 def releases(
     evaluation: Evaluation, possible: Sequence[Outcome], ledger: LedgerState
 ) -> tuple[str | None, Notice | None]:

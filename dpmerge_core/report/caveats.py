@@ -5,6 +5,7 @@ from dpmerge_core.merging.evaluation import Evaluation
 from dpmerge_core.portfolio import federated, fitting
 from dpmerge_core.portfolio.units import unit_key
 from dpmerge_core.report.assessment import NO, YES
+from dpmerge_core.steps import by_part
 
 
 def known(evaluation: Evaluation) -> dict[str, str]:
@@ -71,6 +72,12 @@ def caveats(given: dict[str, str], evaluation: Evaluation) -> list[str]:
         for key, relevant, text in rules
         if relevant and given.get(key) != NO
     ]
+    if len(by_part([model.steps for model in portfolio.models])) > 1:
+        found.insert(
+            0,
+            f"The figures take each {portfolio.protected} to lie in only one of the dataset's "
+            "parts. For one that lies in two, they are too small.",
+        )
     if (
         given.get("noise_by", "The participants") == "The participants"
         and given.get("noise_verified") != YES

@@ -72,7 +72,7 @@ def _done(space: Workspace) -> set[str]:
         assessment = space.state.assessment
         if assessment.answers.get("decision") and "decision" in Case(decision, assessment).answers:
             done.add("Decide")
-        if not decision.without_files:
+        if not (decision.without_files or decision.understated):
             request = draws.request_id(loaded.portfolio, merge)
             if any(request in dataset.exports for dataset in decision.ledger.datasets.values()):
                 done.add("Release")

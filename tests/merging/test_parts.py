@@ -11,6 +11,7 @@ from releasing import DATASET, export, models, spent
 
 import dpmerge
 from dpmerge import Merge, Refused, ledger
+from dpmerge_core.report import caveats
 
 
 def runs(count):
@@ -97,3 +98,18 @@ def test_the_audits_canary_lies_in_one_part(tmp_path):
     sites = [row(f"s{i}", 10, 1, 10, part=f"site {i}") for i in range(12)]
     found, merge = portfolio(tmp_path, *sites), Merge("lc", [1] * 12)
     assert dpmerge.audit(found, merge, runs=50_000).epsilon < account(found).certified.epsilon
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("a", "b", "pooled sites"), ("north", "south", "north_south"), ("2026", "2026-01", "2026-02")],
+)
+def test_names_that_may_hold_one_another_earn_no_discount(tmp_path, names):
+    result = account(portfolio(tmp_path, *(row(name, part=name) for name in names)))
+    assert result.certified.pld >= 0.999 * oracles.pld((1.5, 0.02, 2000))
+    assert "unclear_part" in {warning.code for warning in result.warnings}
+
+
+def test_whoever_signs_is_told_of_the_parts(tmp_path):
+    result = account(portfolio(tmp_path, row("a", part="x"), row("b", part="y")), "lc", [1, 0])
+    assert "only one of the dataset's parts" in caveats.caveats({}, result)[0]

@@ -8,6 +8,7 @@ import shutil
 
 import oracles
 import pytest
+import releasing
 from helpers import account, codes, decided, ledger_state, portfolio, row
 from pytest import approx
 from releasing import export, models, spent
@@ -204,3 +205,12 @@ def test_after_a_draw_the_frontier_gives_a_pick_no_credit(tmp_path):
     )
     picks = [r for r in csv.DictReader(io.StringIO(text)) if 0 < float(r["weight b"]) < 1]
     assert {round(float(r["certified_epsilon"]), 2) for r in picks} == {4.87}
+
+
+def test_a_correction_upward_says_that_the_earlier_certificate_is_too_small(tmp_path):
+    def warned(steps):
+        found = releasing.models(tmp_path, a={"steps": steps})
+        shutil.rmtree(tmp_path / ".out lc [1]", ignore_errors=True)
+        return "understated" in {one.code for one in releasing.export(found, [1]).warnings}
+
+    assert [warned(1000), warned(1500), warned(1500)] == [False, True, False]
