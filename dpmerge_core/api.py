@@ -72,14 +72,16 @@ def load_portfolio(
             left_out = copying.copy(str(source), tracking_uri, path)
         base, rows, notices = folders.discover(path)
         read = read_models(rows, lambda name: folders.locate(base, name, path))
+        beside = list(filter(folders.is_named_pipeline, base.iterdir()))
     except OSError as error:
         raise InputError(f"{error.filename or path}: {error.strerror}. Check the path.") from None
     draft = build.build(read, [*left_out, *notices])
     if draft.problems:
         raise InputError("\n".join(first_problems(draft.problems.values())))
     return replace(
-        draft.portfolio, source=source, folder=base, factories=factories, fitted_on=fitted_on
-    )
+        draft.portfolio, source=source, folder=base, factories=factories, fitted_on=fitted_on,
+        pipeline=beside[0] if len(beside) == 1 else None,
+    )  # fmt: skip
 
 
 def account(

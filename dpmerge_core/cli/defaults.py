@@ -19,8 +19,9 @@ from dpmerge_core.reading.settings.files import OPTIONS_FILE
 
 # Someone decides these for one export.
 _EACH_TIME = ("acknowledge", "override", "trust", "help")
-# These run code, or contact a host. A folder may have come from anyone.
-_POWERFUL = ("model", "preprocess", "tracking_uri", "register")
+# These run code, contact a host or write a file. A folder may have come from anyone.
+_POWERFUL = ("model", "preprocess", "tracking_uri", "register", "out", "into")
+_HEADING = "# Flags for dpmerge's commands on this folder. Paths start from here.\n"
 _GOALS = {"epsilon", "accuracy", "hit_rate"}
 
 Flags = Mapping[str, argparse.Action]
@@ -46,6 +47,9 @@ def apply(args: argparse.Namespace, typed: Collection[str], commands: Mapping[st
     values = {key: value for key, value in stated[""].items() if key in flags}
     values |= stated.get(args.command, {})
     replaced = set(typed)
+    if "private" in (stated[""].get("fitted_on"), values.get("fitted_on")):
+        values["fitted_on"] = "private"
+        replaced.discard("fitted_on")
     if args.command == "solve" and replaced & _GOALS:
         replaced |= _GOALS
     if replaced & {"weights", "best"}:
@@ -75,7 +79,7 @@ def _read(file: Path, commands: Mapping[str, Flags]) -> dict[str, dict[str, Any]
     found: dict[str, dict[str, Any]] = {}
     for name, table in tables.items():
         known = commands[name] if name else {key for flags in commands.values() for key in flags}
-        found[name] = {key.lower().replace("-", "_").lstrip("_"): v for key, v in table.items()}
+        found[name] = {_flag(key): v for key, v in table.items()}
         for key in found[name]:
             if key in _EACH_TIME:
                 raise InputError(f"{file}: {key} is decided each time. Type it with the command.")
@@ -84,6 +88,10 @@ def _read(file: Path, commands: Mapping[str, Flags]) -> dict[str, dict[str, Any]
                 hint = f" Did you mean {near[0]}?" if near else " Remove it."
                 raise InputError(f"{file}: {quoted(key)} is no flag of {name or 'dpmerge'}.{hint}")
     return found
+
+
+def _flag(key: str) -> str:
+    return key.lower().replace("-", "_").lstrip("_")
 
 
 def _value(file: Path, flag: argparse.Action, value: Any) -> Any:
@@ -121,7 +129,7 @@ def _marks(file: Path, values: Mapping[str, Any]) -> dict[str, Path]:
     """For each powerful flag, the file whose presence says that the operator accepted it."""
     marks = {}
     for key in (key for key in _POWERFUL if key in values):
-        for value in values[key] if isinstance(values[key], list) else [values[key]]:
+        for value in map(str, values[key] if isinstance(values[key], list) else [values[key]]):
             if key == "preprocess" and value.lower().endswith(".skops"):
                 continue
             # The same from any working folder.
@@ -135,7 +143,7 @@ def _check_trust(file: Path, values: Mapping[str, Any], trusting: bool) -> None:
     new = {line: mark for line, mark in _marks(file, values).items() if not mark.exists()}
     if new and not trusting:
         raise InputError(
-            f"{file} names code to run or a host to contact ({'; '.join(new)}). If you know where "
+            f"{file} names code, a host or a place to write ({'; '.join(new)}). If you know where "
             "this folder came from, add --trust once."
         )
     for mark in new.values():
@@ -143,8 +151,8 @@ def _check_trust(file: Path, values: Mapping[str, Any], trusting: bool) -> None:
         mark.touch()
 
 
-def write(file: Path, values: Mapping[str, Any], flags: Flags) -> None:
-    """What the operator typed just now is trusted."""
+def add(file: Path, values: Mapping[str, Any], flags: Flags) -> list[str]:
+    """Returns those that the file lacked. What the operator typed just now is trusted."""
 
     def from_here(key: str, value: Any) -> Any:
         if isinstance(value, list):
@@ -156,8 +164,12 @@ def write(file: Path, values: Mapping[str, Any], flags: Flags) -> None:
             return Path(os.path.relpath(value, file.parent)).as_posix()
         return value
 
-    stated = {key: from_here(key, value) for key, value in values.items()}
-    lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in stated.items()]
-    heading = "# Flags for dpmerge's commands on this folder. Paths start from here."
-    storage.write_atomically(file, "\n".join([heading, *lines, ""]))
+    old = text.decode(file.read_bytes(), file) if file.exists() else _HEADING
+    there = {_flag(key) for key in tomllib.loads(old)}
+    stated = {key: from_here(key, value) for key, value in values.items() if key not in there}
+    lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in stated.items()]
+    # Before any table.
+    rest = old.removeprefix(_HEADING).replace("\r\n", "\n")
+    storage.write_atomically(file, "".join([_HEADING, *lines, rest]))
     _check_trust(file, {key: _value(file, flags[key], v) for key, v in stated.items()}, True)
+    return list(stated)

@@ -90,7 +90,7 @@ def _certificate(found: Rehearsal) -> list[str]:
     if len(stated.outcomes) > 1:
         sure = "has" if found.decision.draw.drawn else "may have up to"
         lines.append(f"The model that is drawn {sure} {figure(guarantee.own_figure())}")
-    runs = len(stated.outcomes[stated.released_outcome].runs)
+    runs = len({run.key for outcome in stated.outcomes for run in outcome.runs})
     described = evaluation.merge.describe(evaluation.portfolio)
     return [
         *lines,

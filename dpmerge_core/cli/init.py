@@ -55,17 +55,22 @@ def run(args: Namespace) -> int:
     if len(pipelines) == 1 and not (args.preprocess or folders.pipeline_in(base)):
         args.preprocess = str(pipelines[0])
         args.typed.add("preprocess")
-    for_scores, offered = _scoring(args, portfolio, base)
-    if table:
+    for_scores, is_scored = _scoring(args, portfolio, base)
+    if table and args.into:
+        print(f"Wrote {table}, from the runs.")
+    elif table:
         print(f"{table} is there already, and stays as it is.")
     else:
         models = {model.name: model for model in portfolio.models}
-        drafted = [_row(one, models.get(one.name), draft, offered) for one in read]
+        drafted = [_row(one, models.get(one.name), draft) for one in read]
+        for row in drafted if args.fitted_on == fitting.PRIVATE else ():
+            # In the table, Python's calls see it too.
+            row["fitted_on"] = args.fitted_on
         _write(table := base / "runs.csv", drafted)
     _remember(args, base)
     _print_models(portfolio, draft)
     titled("Missing for ε", first_problems(draft.problems.values()))
-    titled(f"Worth adding to {table.name}", _worth_adding(portfolio))
+    titled(f"Worth adding to {table.name}", _worth_adding(portfolio, not contents.tables))
     titled("For scores", for_scores)
     warnings = portfolio.notices_about(portfolio.models)
     titled("Warnings", first_problems(one.message for one in warnings))
@@ -73,6 +78,8 @@ def run(args: Namespace) -> int:
     print(
         f"\nFill that in, and run `dpmerge init {where}` again to check it."
         if draft.problems
+        else f"\nNext: see to the scores, or open it as it is with dpmerge app {where}"
+        if not is_scored
         else f"\nNext: dpmerge solve {where} --epsilon 1, or dpmerge app {where}"
     )
     return 0
@@ -93,49 +100,36 @@ def _folder(args: Namespace) -> tuple[Path, list[Notice]]:
     return args.into, notices
 
 
-def _scoring(
-    args: Namespace, portfolio: Portfolio, base: Path
-) -> tuple[list[str], dict[str, dict[str, str]]]:
-    """What stands in the way of scores, and by model the columns that would answer it."""
+def _scoring(args: Namespace, portfolio: Portfolio, base: Path) -> tuple[list[str], bool]:
+    """What to know about the scores, and whether there are any."""
     try:
         data = inputs.validation(args, base)
     except InputError as error:
-        return [str(error)], {}
+        return [str(error)], False
     if data is None:
         return [
             "There is no validation data, so models cannot be compared. Put validation.csv in the "
             "folder, or name the file with --validation."
-        ], {}
+        ], False
     scorer = scorer_for(portfolio, data)
-    unscored = scorer.unscored()
     found = [scorer.why_no_score, *(str(error) for error in scorer.misfits()[:1])]
     found += [one.message for one in checks.about_models(scorer, portfolio.in_brief(()))]
     found += [
         one.message
         for one in fitting.warnings(portfolio, portfolio.models, bool(data.preprocessing))
     ]
-    # Only an activation can be judged by its score, and the draft says that it was.
-    offered = {
-        model.name: {"activation": next(iter(why.offers.values()))}
-        for model, why in unscored.items()
-        if why.offers and why.needs == ("activation",)
-    }
-    if offered and not folders.survey(base).tables:
-        found.insert(1, "The draft has that activation. Check it against your training script.")
-    return list(filter(None, found)), offered
+    return list(filter(None, found)), bool(scorer.singles())
 
 
-def _row(
-    files: ModelFiles, model: Model | None, draft: Draft, offered: dict[str, dict[str, str]]
-) -> dict[str, object]:
+def _row(files: ModelFiles, model: Model | None, draft: Draft) -> dict[str, object]:
     """Nothing that was only assumed is written down, since it would then count as stated."""
     row: dict[str, object] = {"name": files.name, "file": files.rows[0].cells["file"]}
-    row |= dict.fromkeys([*_SCHEDULE, "sampling", "dataset"], "")
+    row |= dict.fromkeys([*_SCHEDULE, "sampling", "dataset", "activation"], "")
     for question in draft.questions.get(files.name, ()):
         row |= dict.fromkeys([*question.columns, *["accounted_for"] * bool(question.settings)], "")
     if model is None:
         return row
-    row |= model.training.stated(*_COPIED) | offered.get(model.name, {})
+    row |= model.training.stated(*_COPIED)
     if model.training.history is None:
         return row | model.training.stated(*_SCHEDULE)
     if len(phases := model.training.history) == 1:
@@ -156,11 +150,10 @@ def _remember(args: Namespace, base: Path) -> None:
     file = defaults.file_for(base)
     if not (values and file):
         return
-    if file.exists():
-        print(f"{file} is there already. To keep {listing(values)}, add that to it.")
-    else:
-        defaults.write(file, values, args.flags)
-        paragraph(f"Wrote {file}, so that {listing(values, 12)} need not be typed again.")
+    if kept := defaults.add(file, values, args.flags):
+        paragraph(f"Wrote {file}, so that {listing(kept, 12)} need not be typed again.")
+    if others := [key for key in values if key not in kept]:
+        paragraph(f"{file} has {listing(others, 12)} already. To change that, edit it.")
 
 
 def _print_models(portfolio: Portfolio, draft: Draft) -> None:
@@ -172,7 +165,7 @@ def _print_models(portfolio: Portfolio, draft: Draft) -> None:
     titled(f"Each model, or each run's last checkpoint, at δ = {DEFAULT_DELTA:g}", lines)
 
 
-def _worth_adding(portfolio: Portfolio) -> list[str]:
+def _worth_adding(portfolio: Portfolio, drafted: bool) -> list[str]:
     lacking: dict[str, list[str]] = defaultdict(list)
     for model in portfolio.models:
         lacking["sampling"] += [model.name] * model.sampling_assumed
@@ -182,6 +175,8 @@ def _worth_adding(portfolio: Portfolio) -> list[str]:
         for column, names in lacking.items()
         if names
     ]
+    if portfolio.fitted_on == fitting.PRIVATE and not drafted:
+        found.append("fitted_on, as 'private': calls from Python do not read dpmerge.toml.")
     if portfolio.models and portfolio.protected == "record":
         found.append("records_per_person, if one person can have several rows: ε is for one row.")
     return found

@@ -43,7 +43,7 @@ def solved(args: Namespace, portfolio: Portfolio, data: Validation | None) -> So
         **goals,
     )  # fmt: skip
     if solution.evaluation is None:
-        raise InputError(f"{args.portfolio}: {solution.summary}")
+        raise InputError(f"{args.portfolio}: {solution.message}")
     return solution
 
 

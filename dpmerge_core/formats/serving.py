@@ -21,5 +21,6 @@ class Serving(Stored):
     preprocessing: str | None = None  # its file here, or 'not included'
     # The runs table's columns on how to run the model, such as layers and resize.
     settings: dict[str, Any] = Field(default_factory=dict)
+    left_out: tuple[str, ...] = ()  # what it needs, but may have come from the private data
     task: str | None = None  # for transformers.pipeline
     base_model: str | None = None

@@ -252,6 +252,12 @@ def best_of(scorer: Scorer, fits: Callable[[Model], bool]) -> tuple[Model, Score
 
 def _delta_warnings(models: list[Model], delta: float) -> list[Notice]:
     size = max(((m.training.dataset_size or 0) for m in models if m.run), default=0)
+    if not size and delta >= 0.01:
+        message = (
+            f"δ = {delta:g} is large. The ε is right, but at such a δ it would allow publishing "
+            "some records outright. Use a δ well below 1 ÷ the dataset's size."
+        )
+        return [Notice("large_delta", message)]
     if delta * size < 1:
         return []
     message = (
@@ -274,7 +280,7 @@ def _assumptions(scorer: Scorer, models: list[Model]) -> list[str]:
         "treated as public.",
         "The metadata is true, and all the models were trained on the same dataset.",
     ]
-    if len(by_part(revealed := [model.steps for model in models])) > 1:
+    if len(by_part(revealed := [model.steps for model in portfolio.models])) > 1:
         found.append(
             f"Each {portfolio.protected} lies in exactly one of the parts "
             f"{listing(map(quoted, parts_in(revealed)), 12)}, which was fixed in advance, so ε is "

@@ -1,9 +1,13 @@
 """What the preprocessing was fitted on. ε covers the noisy steps, and not a scaler before them."""
 
+import re
 from collections.abc import Sequence
+
+import numpy as np
 
 from dpmerge_core.common.errors import Notice
 from dpmerge_core.portfolio.model import Model, Portfolio
+from dpmerge_core.reading.validation.examples import Validation
 
 PUBLIC, PRIVATE = "public", "private"
 NOT_COVERED = (
@@ -25,6 +29,18 @@ def fitted_on(portfolio: Portfolio, models: Sequence[Model]) -> str | None:
         return PRIVATE
     all_public = all(model.training.fitted_on == PUBLIC for model in models)
     return PUBLIC if all_public else portfolio.fitted_on
+
+
+def look_encoded(names: Sequence[str], data: Validation | None) -> bool:
+    """Whether some are like plan_basic and plan_plus, which list the categories of some rows."""
+    places = {name: at for at, name in enumerate(data.features)} if data else {}
+
+    def is_flag(name: str) -> bool:
+        return not (data and name in places) or len(np.unique(data.x[:2000, places[name]])) <= 2
+
+    parts = ((name, re.fullmatch(r"(.+?)[_=:.\[](.*[^\W\d_].*)", name)) for name in names)
+    stems = [match[1] for name, match in parts if match and is_flag(name)]
+    return len(set(stems)) < len(stems)
 
 
 def warnings(portfolio: Portfolio, models: Sequence[Model], preprocessed: bool) -> list[Notice]:

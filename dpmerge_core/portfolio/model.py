@@ -77,6 +77,7 @@ class Portfolio:
     factories: tuple[Factory, ...] = ()
     records_per_person: int | None = None
     fitted_on: str | None = None  # as the column, for all the models
+    pipeline: Path | None = None  # the preprocessing that lies with them
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -108,6 +108,13 @@ def _in_folder(
     return base, _with_settings(rows, base, folder, zipped), notices
 
 
+def is_stray_json(path: Path) -> bool:
+    """Unless it is a sidecar, nothing reads it."""
+    if path.suffix.lower() != ".json" or archive.is_litter((path.name,)):
+        return False
+    return not (_OF_A_MODEL.fullmatch(path.name) or is_checkpoint(path) or is_settings_file(path))
+
+
 @directory.one_scan()
 def _unused_json(checkpoints: Sequence[Path]) -> list[Notice]:
     """One that was meant as a sidecar may hold what raises ε."""
@@ -115,13 +122,7 @@ def _unused_json(checkpoints: Sequence[Path]) -> list[Notice]:
     for parent in dict.fromkeys(file.parent for file in checkpoints if file.parent.is_dir()):
         files = sorted(parent.iterdir())
         sidecars = {companions.sidecar_of(one) for one in files if is_checkpoint(one)}
-        unused += [
-            path.name
-            for path in files
-            if path.suffix.lower() == ".json" and path not in sidecars
-            if not (archive.is_litter((path.name,)) or _OF_A_MODEL.fullmatch(path.name))
-            if not (is_checkpoint(path) or is_settings_file(path))
-        ]
+        unused += [path.name for path in files if path not in sidecars and is_stray_json(path)]
     message = (
         f"{listing(dict.fromkeys(unused))}: this was not read. If it describes a checkpoint, name "
         "it after that, as model.json for model.pt."

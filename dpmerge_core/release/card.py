@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import yaml
 
-from dpmerge_core.common.display import escape_markdown, show_epsilon
+from dpmerge_core.common.display import escape_markdown, listing, show_epsilon
 from dpmerge_core.formats.certificate import Certificate, StatedEpsilon
 from dpmerge_core.formats.serving import Serving
 from dpmerge_core.portfolio import evidence, fitting
@@ -35,7 +35,7 @@ model = PeftModel.from_pretrained(base_model, ".")"""
 _LOAD_PIPELINE = """\
 from transformers import pipeline
 
-classify = pipeline("{task}", model=".")"""
+classify = pipeline("{task}", model=".", truncation=True)"""
 _PREPARE = f"""
 
 import skops.io
@@ -65,7 +65,8 @@ def _header(certificate: Certificate, serving: Serving) -> str:
         f"library_name: {'peft' if adapter else 'transformers' if serving.task else 'pytorch'}"
     ]
     lines += [f"base_model: {_text(name)}" for name in [serving.base_model] if name]
-    return "\n".join(lines + [f"pipeline_tag: {task}" for task in [serving.task] if task])
+    runs = serving.task and "tokenizer.json" in certificate.sha256
+    return "\n".join(lines + [f"pipeline_tag: {serving.task}"] * bool(runs))
 
 
 def _use(certificate: Certificate, serving: Serving) -> str:
@@ -74,6 +75,11 @@ def _use(certificate: Certificate, serving: Serving) -> str:
     if serving.task and "tokenizer.json" in certificate.sha256:
         code = _LOAD_PIPELINE.format(task=serving.task)
     notes = []
+    if serving.left_out:
+        notes.append(
+            f"**It does not run as it is.** Left out, as possibly from the private data: "
+            f"{escape_markdown(listing(serving.left_out))}."
+        )
     if adapter:
         base = f" for {escape_markdown(serving.base_model)}" if serving.base_model else ""
         notes.append(

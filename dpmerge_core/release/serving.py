@@ -4,12 +4,13 @@ import copy
 import json
 import tempfile
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dpmerge_core.common.display import listing
+from dpmerge_core.common.display import listing, quoted
 from dpmerge_core.common.errors import InputError, Notice
 from dpmerge_core.formats import serving
 from dpmerge_core.formats.serving import Serving
@@ -18,7 +19,7 @@ from dpmerge_core.merging.outcomes import Outcome
 from dpmerge_core.portfolio import fitting
 from dpmerge_core.reading.checkpoints import label_order, pretrained
 from dpmerge_core.reading.tables.columns import AS_GIVEN
-from dpmerge_core.reading.validation.preprocessing import Preprocessing
+from dpmerge_core.reading.validation.preprocessing import Preprocessing, preprocessing_from
 from dpmerge_core.release import adapter_files
 from dpmerge_core.scoring import Unscorable, labels, lora
 
@@ -34,7 +35,7 @@ FILES = (serving.FILE, PIPELINE, PRETRAINED, label_order.CONFIG, *pretrained.FIL
 NOT_INCLUDED = "not included"
 _FIXED = ("layers", "activation", "input_shape", "resize", "center_crop", "input_scale")
 _FITTED = ("input_mean", "input_std")
-_TOKENIZER = "the tokenizer"
+_TOKENIZER, _NAMES = "the tokenizer", "the inputs' names"
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,20 +47,28 @@ class Bundle:
     acknowledged: Collection[str] = ()
     _problems: list[str] = field(default_factory=list)
 
-    @property
+    @cached_property
     def _step(self) -> Preprocessing | None:
         data = self.evaluation.scorer.validation
-        return data.preprocessing if data else None
+        if data and data.preprocessing:
+            return data.preprocessing
+        # One that cannot be opened is reported when a table needs it.
+        with suppress(InputError):
+            if file := self.evaluation.portfolio.pipeline:
+                return preprocessing_from(file)
+        return None
 
     @cached_property
     def _stated(self) -> dict[str, Any]:
         """Models that can be averaged agree wherever two of them state a column."""
-        columns = (*_FIXED, *_FITTED, "input_names", "architecture")
-        return {k: v for m in self.outcome.models for k, v in m.training.stated(*columns).items()}
+        wanted = (*_FIXED, *_FITTED, "input_names", "architecture")
+        return {k: v for m in self.outcome.models for k, v in m.training.stated(*wanted).items()}
 
     @cached_property
     def _network(self) -> "Network | None":
         """A Hugging Face model's, which needs no validation data."""
+        if not self.outcome.models[0].file:
+            return None
         from dpmerge_core.scoring import assembly
         from dpmerge_core.scoring.networks import named
 
@@ -99,7 +108,21 @@ class Bundle:
         found += [column for column in _FITTED if column in self._stated]
         if self._tokenizer is not None and self._network:
             found += [_TOKENIZER] * (not self._network.pretrained.vocabulary_is_the_bases)
+        data = self.evaluation.scorer.validation
+        doubted = self.fitted_on == fitting.PRIVATE or self._step
+        if any(self._names) and (doubted or fitting.look_encoded(self._names[0], data)):
+            found.append(_NAMES)
         return found
+
+    @cached_property
+    def _names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """Of the network's inputs, and of the preprocessing's. They can spell out categories."""
+        scorer, model, step = self.evaluation.scorer, self.outcome.models[0], self._step
+        inputs, data = self._stated.get("input_names", ()), scorer.validation
+        if model in scorer.measured():
+            inputs = scorer.runner([model]).setup(model).inputs.names or inputs
+        raw = tuple(data.others) if data and data.preprocessing else ()
+        return () if inputs == AS_GIVEN else inputs, (step.columns if step else ()) or raw
 
     @property
     def fitted_on(self) -> str | None:
@@ -115,42 +138,60 @@ class Bundle:
         found = []
         if held := listing(self.held_back):
             message = (
-                f"The export leaves out {held}, which the model needs. Say what that was fitted "
+                f"The export leaves out {held}, which a server needs. Say what that was fitted "
                 "on: on the Models page, or with --fitted-on public or private."
                 if self.fitted_on is None
-                else f"The export leaves out {held}, which was fitted on the private data. To ship "
-                f"it all the same, add --acknowledge {ACKNOWLEDGEMENT}."
+                else f"The export leaves out {held}, which came from the private data. To ship "
+                f"that all the same, add --acknowledge {ACKNOWLEDGEMENT}."
             )
             found.append(Notice("held_back", message))
         if self._problems:
             message = f"transformers.pipeline will not run on the export: {self._problems[0]}"
             found.append(Notice("not_servable", message))
-        return found
+        data = self.evaluation.scorer.validation
+        if data and data.respelt:
+            message = (
+                f"In {data.file.name}, {listing(map(quoted, data.respelt))} differs in letter case "
+                "or spaces from the pipeline's categories. dpmerge matched them, and the pipeline "
+                "alone will not. Spell them its way when you serve."
+            )
+            found.append(Notice("respelt_categories", message))
+        return found + self._about_labels()
+
+    def _about_labels(self) -> list[Notice]:
+        if self._stated_labels:
+            return []
+        if not all(label.isdecimal() for label in self._labels):
+            doubt = f"so the labels ship in sorted order: {listing(self._labels)}"
+        elif self._network:
+            doubt = "so the pipeline will only number them"
+        else:
+            return []
+        message = (
+            f"Nothing states the order of the classes, {doubt}. Give the order of training in the "
+            "classes column, or save a config.json with id2label beside the weights."
+        )
+        return [Notice("guessed_labels", message)]
+
+    @cached_property
+    def _stated_labels(self) -> tuple[str, ...]:
+        if stated := next(filter(None, map(labels.stated, self.outcome.models)), ()):
+            return tuple(stated)
+        network = self._network
+        return tuple(json.loads(network.classes)) if network and network.classes else ()
 
     @cached_property
     def _labels(self) -> tuple[str, ...]:
         """In the order of these weights' outputs, which under RS need not be that of the scores."""
         scorer, models = self.evaluation.scorer, self.outcome.models
-        if stated := next(filter(None, map(labels.stated, models)), ()):
-            return tuple(stated)
-        if self._network and self._network.classes:
-            return tuple(json.loads(self._network.classes))
-        if not set(models) <= scorer.measured().keys():
-            return ()
+        if self._stated_labels or not set(models) <= scorer.measured().keys():
+            return self._stated_labels
         return tuple(scorer.predictions(models[:1], (1.0,)).classes)
 
     @cached_property
     def serving(self) -> Serving:
-        scorer, model, step = self.evaluation.scorer, self.outcome.models[0], self._step
-        inputs = self._stated.get("input_names", ())
-        if model in scorer.measured():
-            inputs = scorer.runner([model]).setup(model).inputs.names or inputs
-        raw: Iterable[str] = ()
-        if step and scorer.validation:
-            raw = step.columns or scorer.validation.others
-            # A pipeline's names for its outputs spell out the categories that it found.
-            is_safe = self.fitted_on == fitting.PUBLIC or (self.fitted and not self.held_back)
-            inputs = inputs if is_safe else ()
+        model, step = self.outcome.models[0], self._step
+        inputs, raw = ((), ()) if _NAMES in self.held_back else self._names
         threshold = self.evaluation.threshold_of(self.outcome)
         value = threshold.value if threshold else None
         if threshold and threshold.label.casefold() == self._labels[0].casefold():
@@ -161,10 +202,11 @@ class Bundle:
             labels=self._labels,
             threshold=value,
             threshold_chosen=bool(threshold and threshold.chosen),
-            inputs=() if inputs == AS_GIVEN else inputs,
-            raw_columns=tuple(raw),
+            inputs=inputs,
+            raw_columns=raw,
             preprocessing=PIPELINE if self._ships_pipeline else NOT_INCLUDED if step else None,
             settings={key: self._stated[key] for key in settings if key in self._stated},
+            left_out=tuple(PIPELINE if step and n == step.name else n for n in self.held_back),
             task=source.task if source else None,
             base_model=adapter_files.base_name(model),
         )
@@ -224,7 +266,7 @@ def choices(bundles: Iterable[Bundle]) -> tuple[Notice, ...]:
     names = (name for one in bundles if one.fitted_on == fitting.PRIVATE for name in one.fitted)
     fitted = listing(dict.fromkeys(names))
     message = (
-        f"Ship {fitted} too. It was fitted on the private data with no noise, so it can reveal a "
+        f"Ship {fitted} too. That came from the private data with no noise, so it can reveal a "
         "rare category, an extreme value or a word of one person's. ε does not cover it."
     )
     return (Notice(ACKNOWLEDGEMENT, message),) if fitted else ()

@@ -25,7 +25,7 @@ def about_models(scorer: Scorer, models: Sequence[Model]) -> list[Notice]:
         found.append(Notice("near_chance", message))
     if guessed := [m.name for m in measured if scorer.runner([m]).setup(m).network.guessed]:
         message = (
-            f"{listing(guessed)}: its tensors do not tell its strides, pooling or normalisation, "
+            f"{listing(guessed)}: its tensors do not tell all its layers and their settings, "
             "so dpmerge took the usual layout that scores best. Check it under the assumptions, "
             "and put it in the layers column to confirm or correct it. ε is not affected."
         )

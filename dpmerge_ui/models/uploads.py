@@ -7,7 +7,6 @@ import streamlit as st
 from dpmerge_core.common.display import listing
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.portfolio import fitting
-from dpmerge_core.portfolio.model import Portfolio
 from dpmerge_core.reading.checkpoints import pretrained
 from dpmerge_core.reading.validation.preprocessing import PICKLES, is_pipeline
 from dpmerge_core.reading.validation.table import NoLabelColumn
@@ -124,12 +123,12 @@ def validation_details(space: Workspace, loaded: Loaded) -> None:
 def _preprocessing(space: Workspace, loaded: Loaded) -> None:
     file, portfolio = space.pipeline_file, loaded.portfolio
     name = file.name if file else state.launch().code
-    if not (name or space.state.pipeline.fitted_on or _may_be_fitted(portfolio)):
+    if not (name or space.state.pipeline.fitted_on or _may_be_fitted(loaded)):
         return
     with st.container(horizontal=True, vertical_alignment="bottom"):
         stated = fitting.fitted_on(replace(portfolio, fitted_on=None), portfolio.models)
         st.radio(
-            f"What was {words.plain(name or 'the scaling or the vocabulary')} fitted on?",
+            f"What was {words.plain(name or 'the preprocessing')} fitted on?",
             list(_FITTED_ON),
             format_func=_FITTED_ON.__getitem__,
             index=None,
@@ -149,11 +148,13 @@ def _preprocessing(space: Workspace, loaded: Loaded) -> None:
             st.button("Remove it", on_click=_remove_pipeline, type="tertiary")
 
 
-def _may_be_fitted(portfolio: Portfolio) -> bool:
+def _may_be_fitted(loaded: Loaded) -> bool:
+    data = loaded.data
     return any(
         model.training.stated("input_mean", "input_std")
         or (model.file and model.file.with_name(pretrained.TOKENIZER).is_file())
-        for model in portfolio.in_brief(())
+        or fitting.look_encoded(model.training.input_names or (data.features if data else ()), data)
+        for model in loaded.portfolio.in_brief(())
     )
 
 

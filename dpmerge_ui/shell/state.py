@@ -105,7 +105,7 @@ def load(space: Workspace) -> Loaded:
             files = (p for p in sorted(space.files.rglob("*")) if p.name != "runs.csv")
             stamps = [(path.name, storage.stamp(path)) for path in files if path.is_file()]
             version = repr((state.rows, state.notices, stamps))
-            loaded = _own(space.folder.name, version, state.pipeline.fitted_on)
+            loaded = _own(space.folder.name, version, state.pipeline.fitted_on, space.pipeline_file)
             marked = reused_seeds.marked(loaded.portfolio, space.ledger.read())
             loaded = replace(loaded, portfolio=marked)
             if state.validation_file is None:
@@ -125,13 +125,15 @@ def _demo(folder: Path) -> Loaded:
 
 
 @lru_cache(maxsize=8)
-def _own(name: str, version: str, fitted_on: str | None) -> Loaded:
+def _own(name: str, version: str, fitted_on: str | None, pipeline: Path | None) -> Loaded:
     try:
         draft = Workspace(name).draft()
     except InputError as error:
         return Loaded(Portfolio(()), (str(error),))
     factories = tuple(map(factory_from, json.loads(os.environ.get("DPMERGE_MODELS", "[]"))))
-    portfolio = replace(draft.portfolio, factories=factories, fitted_on=fitted_on)
+    portfolio = replace(
+        draft.portfolio, factories=factories, fitted_on=fitted_on, pipeline=pipeline
+    )
     waiting = tuple((name, draft.problems[name], asked) for name, asked in draft.questions.items())
     return Loaded(portfolio, tuple(draft.problems.values()), waiting=waiting)
 

@@ -26,7 +26,7 @@ def test_a_pipeline_is_uploaded_asked_about_and_shipped_only_on_request(url, tmp
         settle(page)
         page.reload()
         go(page, "Export")
-        page.get_by_text("Ship preprocessing.skops too").click()
+        page.get_by_text("Ship preprocessing.skops and").click()
         settle(page)
         page.get_by_role("button", name="Export", exact=True).click()
         with page.expect_download() as event:
@@ -43,4 +43,4 @@ def test_the_app_starts_from_the_folders_toml(tmp_path):
         visitor(url) as page,
     ):
         expect(tile(page, "score")).to_contain_text("PR-AUC")
-        expect(page.get_by_label("Target ε").first).to_have_value("1.75")
+        expect(page.get_by_label("Target: ε at most", exact=True)).to_have_value("1.75")

@@ -38,7 +38,9 @@ def test_init_remembers_the_flags(tmp_path, cli, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cli("init", "runs", "--metric", "auc", "--preprocess", "prep.py:f", "--fitted-on", "public")
     monkeypatch.chdir("runs")
+    cli("init", ".", "--group", "region")
     out = cli("account", ".", "--method", "lc", "--weights", "0,1", "--json")[1]
+    assert len(json.loads(out)["by_group"]) == 2
     assert json.loads(out)["metric"]["name"] == "auc" and json.loads(out)["metric"]["value"] == 0.5
 
 
@@ -81,6 +83,8 @@ def test_a_folders_toml_runs_no_code_until_it_is_trusted(runs, cli):
     assert cli("account", runs, *MERGE, "--trust")[0] == cli("account", runs, *MERGE)[0] == 0
     (runs / "dpmerge.toml").write_text('tracking_uri = "sqlite:///other.db"')
     assert "--trust" in cli("account", runs, *MERGE)[2]
+    (runs / "dpmerge.toml").write_text('out = "../other.pdf"')
+    assert "--trust" in cli("report", runs, *MERGE)[2]
 
 
 def test_best_exports_what_solve_finds(trio, tmp_path, cli):

@@ -106,9 +106,9 @@ def test_sites_with_different_people_each_stop_at_the_target(tmp_path):
     ]
     scorer = opened(tmp_path, rows)
     found = dpmerge.solve(scorer.portfolio, epsilon=0.47, validation=scorer.validation)
-    assert true_epsilon(6) <= 0.47 < true_epsilon(7)
+    assert true_epsilon(7) <= 0.47 < true_epsilon(8)
     assert len(scorer.portfolio.by_series(found.merge.chosen(scorer.portfolio)[0])) > 2
-    assert found.evaluation.certified.epsilon == approx(true_epsilon(6), rel=0.01)
+    assert found.evaluation.certified.epsilon == approx(true_epsilon(7), rel=0.01)
     assert found.evaluation.accuracy > scorer.single(found.best_single).value + 0.05
 
 

@@ -1,10 +1,13 @@
 import json
+import math
 import socket
 
+import churn
 import oracles
 import pytest
 import torch
 from helpers import account, codes, digits, ledger_state, save, write_validation
+from opacus import PrivacyEngine
 from pytest import approx
 from torch import nn
 
@@ -86,6 +89,65 @@ def test_doubt_in_a_run_stops_the_figure(mlflow, log):
     assert epsilon(f"runs:/{run}/late.pt") == approx(oracles.gaussian(1), rel=1e-3)
 
 
+@pytest.mark.parametrize("where", ["tag", "sidecar", "stray sidecar", "arguments"])
+def test_what_raises_epsilon_counts_wherever_the_run_has_it(mlflow, log, tmp_path, where):
+    run = log("a", sample_rate=0.25, steps=16)
+    weights = torch.load(tmp_path / "model.pt")
+    with mlflow.start_run(run):
+        if where == "tag":
+            mlflow.set_tag("sampling", "shuffle")
+        elif where == "arguments":
+            torch.save(
+                {"state_dict": weights, "args": {"poisson_sampling": False}}, tmp_path / "z.pt"
+            )
+            mlflow.log_artifact(tmp_path / "z.pt", "other")
+        else:
+            mlflow.log_dict({"sampling": "shuffle"}, "other/model.json")
+        if where == "sidecar":
+            mlflow.log_artifact(tmp_path / "model.pt", "other")
+    assert epsilon(f"runs:/{run}/model.pt") == approx(oracles.gaussian(1), rel=1e-3)
+
+
+def test_settings_in_another_folder_and_a_batch_that_shrank_count(mlflow, log):
+    with mlflow.start_run(run := log("a")):
+        mlflow.log_dict({"disable_dp": True}, "hparams/config.yaml")
+    with pytest.raises(dpmerge.InputError, match="disable_dp"):
+        epsilon(f"runs:/{run}")
+    with mlflow.start_run(run := log("b", sample_rate="", dataset_size=1000)):
+        for step, size in enumerate([500, 10]):
+            mlflow.log_metric("batch_size", size, step)
+    assert epsilon(f"runs:/{run}") == approx(oracles.pld((2, 0.5, 4)), rel=0.01)
+
+
+def test_a_pipeline_that_each_run_dumped_is_one_pipeline(mlflow, log, tmp_path, cli):
+    for run in (runs := [log("a"), log("b", 1)]):
+        churn.write(tmp_path / run)
+        mlflow.log_artifact(tmp_path / run / "preprocessing.skops", run_id=run)
+    cli("init", ",".join(f"runs:/{run}" for run in runs), "--into", tmp_path / "copy")
+    assert (tmp_path / "copy/preprocessing.skops").exists()
+
+
+def test_a_second_stage_leaves_no_stale_epsilon(mlflow, tmp_path):
+    model = nn.Linear(64, 10)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*digits()[:2]), 700)
+    engine = PrivacyEngine()
+    model, optimizer, loader = engine.make_private(
+        module=model, optimizer=torch.optim.SGD(model.parameters(), 0.1), data_loader=loader,
+        noise_multiplier=2, max_grad_norm=1,
+    )  # fmt: skip
+    parts, logged = {"module": model, "optimizer": optimizer, "data_loader": loader}, []
+    with mlflow.start_run() as run:
+        for stage in "ab":
+            with dpmerge.watch(tmp_path / stage, engine=engine, **parts):
+                for x, y in loader:
+                    optimizer.zero_grad()
+                    nn.functional.cross_entropy(model(x), y).backward()
+                    optimizer.step()
+            logged.append(mlflow.get_run(run.info.run_id).data.metrics["dpmerge_epsilon"])
+    assert logged[0] == approx(oracles.pld((2, 0.5, 2)), rel=0.01) and math.isnan(logged[1])
+    assert epsilon(f"runs:/{run.info.run_id}") == approx(oracles.pld((2, 0.5, 4)), rel=0.01)
+
+
 def test_a_registered_export_carries_its_certificate_and_nothing_internal(mlflow, log, tmp_path):
     models, merge = dpmerge.load_portfolio(f"runs:/{log('a')}"), dpmerge.Merge("lc", [1])
     first, again = (
@@ -97,6 +159,7 @@ def test_a_registered_export_carries_its_certificate_and_nothing_internal(mlflow
     assert 1 <= float(version.tags["dpmerge.epsilon"]) / oracles.gaussian(1) < 1.001
     assert json.loads(version.tags["dpmerge.certificate"])["format"] == "dpmerge-certificate"
     assert [one.path for one in client.list_artifacts(version.run_id)] == ["public"]
+    assert "unlisted_files" not in codes(account(dpmerge.load_portfolio(first.registered)))
     assert epsilon(first.registered) == approx(oracles.gaussian(1), rel=1e-3)
 
 

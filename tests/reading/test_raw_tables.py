@@ -4,12 +4,15 @@ import pickle
 
 import churn
 import numpy as np
+import pandas as pd
 import pytest
 import skops.io
+from sklearn.compose import make_column_transformer
 from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
 from dpmerge import InputError, load_validation
 
@@ -87,6 +90,22 @@ def test_a_function_that_goes_wrong_is_explained(load, step, words):
 def test_a_category_that_the_encoder_would_pass_over_is_mentioned(tmp_path, load):
     churn.table().replace("south", "west").to_csv(tmp_path / "v.csv", index=False)
     assert "never seen 'west' in 'region'" in load("v.csv").note
+
+
+def test_none_is_a_word_only_in_the_column_that_has_it(tmp_path):
+    (tmp_path / "v.csv").write_text("a,b,label\nx,None,0\n,p,1\ny,q,1\n")
+    frame, filled = (
+        pd.read_csv(tmp_path / "v.csv"),
+        SimpleImputer(strategy="constant", fill_value="None"),
+    )
+    fitted = make_column_transformer(
+        (make_pipeline(filled, OneHotEncoder()), ["a"]),
+        (OneHotEncoder(), ["b"]),
+        sparse_threshold=0,
+    ).fit(frame)
+    skops.io.dump(fitted, tmp_path / "p.skops")
+    data = load_validation(tmp_path / "v.csv", preprocess=tmp_path / "p.skops")
+    np.testing.assert_array_equal(data.x, fitted.transform(frame))
 
 
 def test_gaps_with_no_preprocessing_ask_for_it(tmp_path, load):

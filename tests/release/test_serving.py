@@ -85,6 +85,37 @@ def test_a_scalers_figures_in_the_table_ship_only_if_public(tmp_path, fitted_on)
     assert ("held_back" in codes(release)) == (not fitted_on)
 
 
+@pytest.mark.parametrize("fitted_on", [None, "private", "public"])
+def test_one_hot_names_ship_only_if_public(tmp_path, fitted_on):
+    save(tmp_path / "a.pt", lambda: torch.nn.Linear(3, 2))
+    (tmp_path / "v.csv").write_text("age,employer_Acme,employer_Doe,label\n3,0,1,b\n4,1,0,a\n")
+    models = portfolio(tmp_path, row("a", file="a.pt", fitted_on=fitted_on))
+    data, public = dpmerge.load_validation(tmp_path / "v.csv"), tmp_path / "out/public"
+    release = dpmerge.export(models, Merge("lc", [1]), public.parent, validation=data, report=False)
+    assert any(b"_Doe" in file.read_bytes() for file in public.iterdir()) == (fitted_on == "public")
+    assert ("does not run as it is" in (public / "README.md").read_text()) == (
+        fitted_on != "public"
+    )
+    assert "guessed_labels" in codes(release)
+
+
+def test_the_pipeline_ships_with_no_validation_data(export, tmp_path):
+    (tmp_path / "runs/validation.csv").unlink()
+    assert export("--fitted-on", "public")[0] == 0
+    assert (tmp_path / "out/public/preprocessing.skops").exists()
+
+
+def test_private_in_the_toml_outweighs_a_typed_public(export, tmp_path):
+    (tmp_path / "runs/dpmerge.toml").write_text('fitted_on = "private"')
+    assert export("--fitted-on", "public")[0] == 0
+    assert read(tmp_path / "out/public/certificate.json")["private_preprocessing"]
+
+
+def test_a_spelling_that_the_server_would_not_match_is_warned_of(export, tmp_path):
+    churn.table().replace("south", "SOUTH").to_csv(tmp_path / "runs/validation.csv", index=False)
+    assert "'region' differs in letter case" in " ".join(export("--fitted-on", "public")[1].split())
+
+
 @pytest.mark.parametrize("unit", ["patient 🙂", 'a: "b" #c \\d', "yes", "é --- x"])
 def test_the_cards_header_is_yaml_for_any_text(tmp_path, unit):
     save(tmp_path / "a.pt")

@@ -32,6 +32,9 @@ class Store:
             raise InputError(
                 "Name the MLflow tracking store, with --tracking-uri or MLFLOW_TRACKING_URI."
             )
+        file = self.uri.removeprefix("sqlite:///").partition("?")[0]
+        if self.uri.startswith("sqlite:///") and not os.path.exists(file):
+            raise InputError(f"{file}: there is no such database. Check --tracking-uri.")
         for name, value in _DEFAULTS.items():
             os.environ.setdefault(name, value)
         try:

@@ -36,6 +36,7 @@ class Validation:
     others: dict[str, NDArray[Any]] = field(default_factory=dict)
     preprocessing: Preprocessing | None = None
     note: str = ""  # about what the preprocessing did
+    respelt: tuple[str, ...] = ()  # columns whose categories the pipeline spells otherwise
     # The choices that leave the models' outputs as they are
     public: bool = False
     metric: str | None = None
@@ -157,11 +158,11 @@ def _prepared(path: Path, label: str | None, given: preparing.Given) -> Validati
     step = preparing.preprocessing_from(given)
     if path.suffix.lower() not in TABLES:
         raise InputError(f"{path.name}: {step.name} takes a table. Give one, or leave that out.")
-    frame, labels, label = raw.read_raw_table(path, label, step.categories)
+    frame, labels, label, respelt = raw.read_raw_table(path, label, step.categories)
     x, names, note = preparing.apply(step, frame, path.name)
     flat = (name for name, column in frame.items() if np.ndim(column.iloc[0]) == 0)
     others = {str(name): table.texts(frame[name]) for name in flat}
-    return Validation(path, x, labels, label, names, others, step, note)
+    return Validation(path, x, labels, label, names, others, step, note, respelt)
 
 
 def _read(path: Path, label: str | None) -> Validation:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dpmerge_core.common import limits
+from dpmerge_core.common import limits, storage
 from dpmerge_core.common.display import listing
 from dpmerge_core.common.errors import InputError
 
@@ -72,6 +72,16 @@ def open_pipeline(path: Path) -> tuple[Any, bytes, str]:
     return pipeline, content, note
 
 
+def digest(path: Path) -> str:
+    """Of what it holds. Two dumps of one pipeline differ in their bytes."""
+    import joblib
+
+    try:
+        return str(joblib.hash(open_pipeline(path)[0]))
+    except InputError:
+        return storage.sha256(path)
+
+
 def _types(node: Any) -> Iterator[str]:
     if isinstance(node, dict):
         if isinstance(module := node.get("__module__"), str):
@@ -112,6 +122,7 @@ def _check(path: Path, pipeline: Any) -> None:
             step.n_jobs = None
 
 
-def categories_in(pipeline: Any) -> frozenset[str]:
+def categories_in(pipeline: Any) -> list[frozenset[str]]:
+    """The words that each encoded column has had."""
     lists = (one for step in steps_in(pipeline) for one in getattr(step, "categories_", ()))
-    return frozenset(str(value) for one in lists for value in one if isinstance(value, str))
+    return [frozenset(str(value) for value in one if isinstance(value, str)) for one in lists]

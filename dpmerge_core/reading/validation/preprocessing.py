@@ -34,8 +34,8 @@ class Preprocessing:
     note: str = ""
 
     @property
-    def categories(self) -> frozenset[str]:
-        return pipelines.categories_in(self.pipeline) if self.content else frozenset()
+    def categories(self) -> list[frozenset[str]]:
+        return pipelines.categories_in(self.pipeline) if self.content else []
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -159,7 +159,7 @@ def _array(step: Preprocessing, out: Any, rows: int, file: str) -> NDArray[np.fl
 
 def _unseen(step: Preprocessing, frame: "DataFrame") -> str:
     """An encoder may pass over a category that it does not know, in silence."""
-    known, found = step.categories, []
+    known, found = frozenset[str]().union(*step.categories), []
     for name, column in frame.select_dtypes(exclude="number").items() if known else ():
         values = [value for value in column.dropna().unique() if isinstance(value, str)]
         if (new := [value for value in values if value not in known]) and len(new) < len(values):
