@@ -82,8 +82,8 @@ def figure(
     _markers(plot, frame, scorer, singles, {"size": 10, "color": _INK})
     plot.data[-1].meta = "models"
     inputs = [(p.merge.chosen(scorer.portfolio)[0][0].name, p.price, p.score) for p in singles]
-    taken = name_models(plot, frame, inputs, _INK)
-    taken += [(frame.across(star.price) - 0.06, frame.up(star.score) + 0.05)] if star else []
+    yours = [(frame.across(star.price) - 0.06, frame.up(star.score) + 0.05)] if star else []
+    taken = name_models(plot, frame, inputs, _INK, yours) + yours
     for name, point in pinned.items():
         _markers(
             plot,

@@ -67,12 +67,14 @@ def shortened(name: str) -> str:
 
 
 def name_models(
-    plot: go.Figure, frame: Frame, inputs: list[tuple[str, float, float]], ink: str
+    plot: go.Figure, frame: Frame, inputs: list[tuple[str, float, float]], ink: str, star: Spots
 ) -> Spots:
     """One label for models that lie close together, the best first, and none over another.
 
-    Returns the labels' places.
+    Returns the places that are taken.
     """
+    if len(inputs) > _MOST_LABELS:
+        return _name_the_best(plot, frame, inputs, ink, star)
     groups: list[tuple[float, float, list[str]]] = []
     for name, x, y in inputs:
         near = (
@@ -88,18 +90,35 @@ def name_models(
     beaten = [any(a <= x and b > y for a, b, _ in groups) for x, y, _ in groups]
     boxes: list[tuple[float, float, float]] = []
     for _, (x, y, names) in sorted(zip(beaten, groups, strict=True)):
-        text = listing(map(shortened, names), 3 if len(inputs) <= _MOST_LABELS else 1)
+        text = listing(map(shortened, names), 3)
         text = f"Model {text}" if len(text) < 3 else text
         half = 0.0045 * len(text) + 0.01
         leftward = frame.across(x) > 2 * half
         across, up = frame.across(x) + (-half if leftward else half), frame.up(y)
         covers = any(abs(across - a) < half + w and abs(up - b) < 0.045 for a, b, w in boxes)
-        if not covers and len(boxes) < _MOST_LABELS:
+        if not covers:
             side: dict[str, object] = {"xanchor": "left", "yanchor": "top", "xshift": 6}
             side = {"xanchor": "right", "xshift": -9} if leftward else side
             label(plot, frame, x, y, text, ink, **side)
             boxes.append((across, up, half))
     return [(across, up) for across, up, _ in boxes]
+
+
+def _name_the_best(
+    plot: go.Figure, frame: Frame, inputs: list[tuple[str, float, float]], ink: str, star: Spots
+) -> Spots:
+    """In a crowd: those that nothing beats, where a name covers nothing. The rest show on hover."""
+    taken = [*star, *((frame.across(x), frame.up(y)) for _, x, y in inputs)]
+    for name, x, y in sorted(inputs, key=lambda one: -one[2]):
+        half = 0.0045 * len(text := shortened(name)) + 0.01
+        across, up = frame.across(x) - half - 0.005, frame.up(y) + 0.04
+        beaten = any(a <= x and b > y for _, a, b in inputs)
+        crowded = any(abs(across - a) < half + 0.004 and abs(up - b) < 0.06 for a, b in taken)
+        on_the_target = abs(across - frame.across(frame.target)) < half
+        if not (beaten or crowded or on_the_target) and across > half:
+            label(plot, frame, x, y, text, ink, xanchor="right", yanchor="bottom", xshift=-4)
+            taken += [(across + side * half / 2, up) for side in (-1, 1)]
+    return taken
 
 
 def _height(points: Spots, epsilon: float) -> float | None:

@@ -105,7 +105,8 @@ def summary(loaded: Loaded, delta: float) -> None:
         figure, score = own_figure(model, delta), singles.get(model)
         accuracy = "n/a"
         if score:
-            accuracy = f"{metric.show(score.value)} :gray[({metric.show_interval(score)})]"
+            interval = metric.show_interval(score).replace(" ", "\N{NO-BREAK SPACE}")
+            accuracy = f"{metric.show(score.value)} :gray[({interval})]"
         cells = [
             name,
             show_epsilon(figure.pld),

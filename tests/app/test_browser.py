@@ -356,7 +356,7 @@ def test_from_the_demo_to_a_report_that_equals_the_screen_and_the_certificate(ur
         page.get_by_role("button", name="Run the audit").click()
         expect(page.get_by_text("The attack found nothing against")).to_be_visible()
         go(page, "Report")
-        page.get_by_label("Name of the project").fill("Zoë <b>#1</b> $x$")
+        page.get_by_role("textbox", name="Name of the project").fill("Zoë <b>#1</b> $x$")
         page.keyboard.press("Enter")
         settle(page)
         with page.expect_download() as event:
