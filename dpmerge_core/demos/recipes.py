@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -136,31 +137,38 @@ def write_demo(name: str, out: Path) -> None:
 
 
 def train_demo(demo: Demo, folder: Path) -> None:
-    from dpmerge_core.demos import training
+    # Working out the plan takes as long as the plain runs, so it happens beside them.
+    with ThreadPoolExecutor(1) as beside:
+        plan = beside.submit(_plan, demo.planned) if demo.planned else None
+        from dpmerge_core.demos import training
 
-    folder.mkdir()
-    data, rows = demo.data(), []
-    size = len(data.y)
+        folder.mkdir()
+        data, rows = demo.data(), []
+        size = len(data.y)
+        steps = _EPOCHS * size // demo.batch
+        for name, (sigma, rate, seed) in demo.runs.items():
+            training.train(data, demo.batch, seed, {name: (steps, sigma, rate)}, folder)
+            rows.append({
+                "name": name, "file": f"{name}.pt", "noise_multiplier": sigma,
+                "sample_rate": demo.batch / size, "steps": steps, "learning_rate": rate,
+                "seed": seed,
+            })  # fmt: skip
+        data.validation.to_csv(folder / "validation.csv", index=False, float_format="%.5g")
+    if plan and (run := demo.planned):
+        stages = plan.result()
+        training.train(data, round(run.sample_rate * size), run.seed, stages, folder)
+        own = {"run_id": run.name, "lr_schedule": "planned", "seed": run.seed}
+        rows[:0] = [{"name": name, "file": f"{name}.pt", **own} for name in stages]
     shared = {
         "sampling": "poisson", "max_grad_norm": 1.0, "optimizer": "sgd", "momentum": 0,
         "dataset": f"{DEMO} ({demo.source})", "dataset_size": size, "unit": demo.unit,
     }  # fmt: skip
-    if run := demo.planned:
-        plan = design(run.epsilon, DEFAULT_DELTA, run.sample_rate, run.steps, run.learning_rate, 1)
-        stages = {
-            f"planned-{end:03}": (stage.steps, stage.noise_multiplier, stage.learning_rate)
-            for end, stage in zip(plan.ends, plan.stages, strict=True)
-        }
-        training.train(data, round(run.sample_rate * size), run.seed, stages, folder)
-        own = {"run_id": run.name, "lr_schedule": "planned", "seed": run.seed}
-        rows += [{"name": name, "file": f"{name}.pt", **own, **shared} for name in stages]
-    steps = _EPOCHS * size // demo.batch
-    for name, (sigma, rate, seed) in demo.runs.items():
-        training.train(data, demo.batch, seed, {name: (steps, sigma, rate)}, folder)
-        rows.append({
-            "name": name, "file": f"{name}.pt", "noise_multiplier": sigma,
-            "sample_rate": demo.batch / size, "steps": steps, "learning_rate": rate, "seed": seed,
-            **shared,
-        })  # fmt: skip
-    write_runs_table(folder / "runs.csv", rows)
-    data.validation.to_csv(folder / "validation.csv", index=False, float_format="%.5g")
+    write_runs_table(folder / "runs.csv", [row | shared for row in rows])
+
+
+def _plan(run: Planned) -> dict[str, tuple[int, float, float]]:
+    plan = design(run.epsilon, DEFAULT_DELTA, run.sample_rate, run.steps, run.learning_rate, 1)
+    return {
+        f"planned-{end:03}": (stage.steps, stage.noise_multiplier, stage.learning_rate)
+        for end, stage in zip(plan.ends, plan.stages, strict=True)
+    }
