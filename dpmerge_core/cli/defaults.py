@@ -47,7 +47,7 @@ def apply(args: argparse.Namespace, typed: Collection[str], commands: Mapping[st
     values = {key: value for key, value in stated[""].items() if key in flags}
     values |= stated.get(args.command, {})
     replaced = set(typed)
-    if "private" in (stated[""].get("fitted_on"), values.get("fitted_on")):
+    if any(str(one.get("fitted_on")).lower() == "private" for one in (stated[""], values)):
         values["fitted_on"] = "private"
         replaced.discard("fitted_on")
     if args.command == "solve" and replaced & _GOALS:

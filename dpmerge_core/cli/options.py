@@ -142,9 +142,14 @@ def _data(parser: argparse.ArgumentParser) -> None:
         "--preprocess", metavar="FILE.skops|FILE.py:FUNCTION",
         help="what turns a raw table into inputs; default: preprocessing.skops beside the runs",
     )  # fmt: skip
-    add("--fitted-on", choices=["public", "private"], help="what the preprocessing was fitted on")
     add(
-        "--metric", help="default: accuracy, or rmse for regression",
+        "--fitted-on",
+        type=str.lower,
+        choices=["public", "private"],
+        help="what the preprocessing was fitted on",
+    )
+    add(
+        "--metric", type=str.lower, help="default: accuracy, or rmse for regression",
         choices=["accuracy", "balanced_accuracy", "auc", "pr_auc", "log_loss", "calibration",
                  "rmse"],
     )  # fmt: skip

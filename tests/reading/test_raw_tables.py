@@ -63,6 +63,8 @@ def test_the_operators_function_gets_what_pandas_would_read(tmp_path, load):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
+        (lambda f: f.assign(charges=np.inf), "v.csv: column 'charges' holds infinity"),
+        (lambda f: f.assign(plan=""), "v.csv: column 'plan' is empty"),
         (lambda f: f.drop(columns="plan"), "v.csv: it has no column 'plan'"),
         (lambda f: f.assign(tenure=["ten", *f.tenure[1:]]), "v.csv: column 'tenure' holds 'ten'"),
     ],

@@ -123,6 +123,12 @@ def _failure(
                 f"column {quoted(name)} holds {quoted(value)}, which {step.name} cannot use "
                 f"({whole(said)}). Correct that cell, or leave it empty if it is a gap."
             )
+    for what, faulty in (
+        ("holds infinity", np.isinf(frame.select_dtypes("floating")).any()),
+        ("is empty", frame.isna().all()),
+    ):
+        if step.content and (names := listing(map(quoted, faulty.index[faulty]))):
+            return f"column {names} {what}, and {step.name} failed ({whole(said)}). Correct it."
     return (
         f"{step.name} failed on it ({type(error).__name__}: {whole(said)}). It gets every column "
         f"but the label: {listing(map(quoted, frame.columns), 12)}. Correct the one or the other."
