@@ -110,7 +110,10 @@ def tile(page, name):
 
 
 def upload(page, files, box=0):
-    page.locator("input[type=file]").nth(box).set_input_files(files)
+    boxes = page.locator("input[type=file]")
+    # The Models page's two boxes can appear in either order.
+    boxes.nth(int("/models" in page.url)).wait_for(state="attached")
+    boxes.nth(box).set_input_files(files)
 
 
 def cell(page, row, column):

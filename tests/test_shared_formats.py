@@ -7,7 +7,7 @@ import pytest
 from helpers import account
 from pytest import approx
 from test_shared_data import DATA
-from uploading import ROUTES, upload
+from uploading import ROUTES, upload_folder
 
 import dpmerge
 from dpmerge_core.workspace.store import Workspace
@@ -62,7 +62,7 @@ def test_one_ranks_part_is_refused_everywhere(cli):
         assert status == 2 and words in error
     with pytest.raises(dpmerge.InputError, match="FSDP"):
         dpmerge.load_portfolio(folder)
-    assert words in upload(Workspace("one"), folder).errors[0]
+    assert words in upload_folder(Workspace("one"), folder).errors[0]
 
 
 @pytest.mark.parametrize("route", ROUTES)

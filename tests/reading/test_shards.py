@@ -8,7 +8,7 @@ import torch
 from helpers import arrays, assert_runs_as, portfolio, row, write_table
 from safetensors.torch import load_file, load_model, save_file, save_model
 from torch import nn
-from uploading import ROUTES, upload
+from uploading import ROUTES, upload_folder
 
 from dpmerge import InputError, Merge, export, load_portfolio
 from dpmerge_core.reading.checkpoints.tensors import load_tensors
@@ -86,7 +86,7 @@ def test_an_incomplete_model_is_refused(tmp_path, spoil, words):
     with pytest.raises(InputError, match=words):
         portfolio(tmp_path, row("a", file=f"a/{FIRST}"))
     space = Workspace("one")
-    assert words in " ".join(upload(space, tmp_path / "a").errors)
+    assert words in " ".join(upload_folder(space, tmp_path / "a").errors)
     assert not space.state.rows
 
 
@@ -99,9 +99,9 @@ def test_an_index_names_no_file_outside_its_folder(tmp_path):
 def test_loose_shards_of_two_models_are_never_mixed(tmp_path):
     modules = [save_shards(network(seed), tmp_path / name) for seed, name in enumerate("ab")]
     space = Workspace("one")
-    assert "without their folders" in upload(space, tmp_path, flat=True).errors[0]
+    assert "without their folders" in upload_folder(space, tmp_path, flat=True).errors[0]
     for name in "ab":
-        assert not upload(space, tmp_path / name, flat=True).errors
+        assert not upload_folder(space, tmp_path / name, flat=True).errors
     for stored, module in zip(space.state.rows, modules, strict=True):
         tensors = load_tensors(space.files / stored.cells["file"])
         torch.testing.assert_close(tensors, dict(module.state_dict()))
@@ -158,7 +158,7 @@ def test_a_distributed_checkpoint_is_refused(tmp_path):
     checkpoint.save(network(0).state_dict(), checkpoint_id=tmp_path / "a", no_dist=True)
     with pytest.raises(InputError, match="dcp_to_torch"):
         load_portfolio(tmp_path / "a")
-    assert "dcp_to_torch" in upload(Workspace("one"), tmp_path).errors[0]
+    assert "dcp_to_torch" in upload_folder(Workspace("one"), tmp_path).errors[0]
 
 
 def test_a_whole_model_may_be_one_of_five_folds(tmp_path):
@@ -179,4 +179,4 @@ def test_a_part_is_known_by_its_name(tmp_path, names):
         torch.save(network(0).state_dict(), tmp_path / name)
     with pytest.raises(InputError, match="shard"):
         portfolio(tmp_path, row("a", file=names[0]))
-    assert upload(Workspace("one"), tmp_path).added == []
+    assert upload_folder(Workspace("one"), tmp_path).added == []
