@@ -34,7 +34,7 @@ class Threshold:
         text = f"It says '{self.label}' above a probability of {self.value:.10g}."
         if self.recall is None or self.false_alarms is None:
             return text
-        where = "the rows that did not choose that" if self.chosen else "the validation data"
+        where = "held-out validation rows" if self.chosen else "the validation data"
         right = f", so {self.precision:.0%} of its flags are right" if self.precision else ""
         return (
             f"{text} On {where}, it finds {self.recall:.0%} of the cases of '{self.sought}'. It "

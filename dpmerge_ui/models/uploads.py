@@ -145,7 +145,7 @@ def _preprocessing(space: Workspace, loaded: Loaded) -> None:
             ),
         )  # fmt: skip
         if file:
-            st.button("Remove it", on_click=_remove_pipeline, type="tertiary")
+            st.button("Remove the pipeline", on_click=_remove_pipeline, type="tertiary")
 
 
 def _may_be_fitted(loaded: Loaded) -> bool:
