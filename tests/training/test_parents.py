@@ -15,6 +15,7 @@ from torch.utils import data
 
 import dpmerge
 from dpmerge import InputError
+from dpmerge_core.training.watching import parents
 
 pytestmark = pytest.mark.filterwarnings("ignore:Secure RNG", "ignore:Full backward hook")
 
@@ -159,6 +160,7 @@ def test_steps_that_were_recorded_are_a_parent(tmp_path):
     torch.seed()
     training.epochs(2)
     dpmerge.record(tmp_path / "a" / "a", **training.objects)
+    assert parents.identity({"run_id": "r", "history": "[[1, 2, 3]]"}) == "r:unknown"
     training.watched(tmp_path / "b", parent="a")
     assert epsilon_of(tmp_path) == approx(oracles.pld((2, 0.25, 12)), rel=2e-3)
 

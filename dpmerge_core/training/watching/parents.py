@@ -62,7 +62,11 @@ def named(name: str, known: Headers) -> list[Path]:
 
 def identity(header: Mapping[str, str]) -> str:
     """For its children's headers."""
-    return f"{header['run_id']}:{count(parse_history(header.get('history', '[]')))}"
+    try:
+        return f"{header['run_id']}:{count(parse_history(header.get('history', '[]')))}"
+    except ValueError:
+        # No checkpoint of that run can stand in for one whose steps are unknown.
+        return f"{header['run_id']}:unknown"
 
 
 def covering(found: list[Path], known: Headers, stated: str | None) -> Path:
