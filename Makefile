@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CORE := tests/accounting/test_accounting.py tests/merging tests/ledger \
+	tests/portfolio/test_lineage.py tests/release/test_failures.py tests/workspace/test_edits.py
 
 .PHONY: run test lint screenshot
 
@@ -8,7 +10,7 @@ run: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/python tests/chromium.py
-	$(BIN)/python -m pytest $(if $(QUICK),-n auto -m 'not slow') $(ARGS)
+	$(BIN)/python -m pytest $(if $(QUICK),-n auto -m 'not slow' $(CORE)) $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
