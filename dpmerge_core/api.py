@@ -72,7 +72,7 @@ def load_portfolio(
             left_out = copying.copy(str(source), tracking_uri, path)
         base, rows, notices = folders.discover(path)
         read = read_models(rows, lambda name: folders.locate(base, name, path))
-        beside = list(filter(folders.is_named_pipeline, base.iterdir()))
+        beside = folders.pipelines_in(base)
     except OSError as error:
         raise InputError(f"{error.filename or path}: {error.strerror}. Check the path.") from None
     draft = build.build(read, [*left_out, *notices])

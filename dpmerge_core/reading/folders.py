@@ -211,8 +211,12 @@ def is_named_pipeline(path: Path) -> bool:
     return path.stem.lower().startswith("preprocess") and is_pipeline(path)
 
 
+def pipelines_in(folder: Path) -> list[Path]:
+    return list(filter(is_named_pipeline, sorted(folder.iterdir())))
+
+
 def pipeline_in(folder: Path) -> Path | None:
-    found = list(filter(is_named_pipeline, sorted(folder.iterdir())))
+    found = pipelines_in(folder)
     if len(found) > 1:
         names = listing(path.name for path in found)
         raise InputError(f"{folder}: it holds {names}. Name the one to use with --preprocess.")

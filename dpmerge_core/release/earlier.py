@@ -6,12 +6,24 @@ from dpmerge_core import steps
 from dpmerge_core.accounting.figures import or_infinity
 from dpmerge_core.common.display import listing, show_epsilon
 from dpmerge_core.common.errors import Notice
+from dpmerge_core.formats.ledger import CountedEpsilon
 from dpmerge_core.ledger.dataset import UNNAMED
 from dpmerge_core.ledger.state import LedgerState
 from dpmerge_core.merging.certified import joint_figure, own_figure
 from dpmerge_core.merging.evaluation import Evaluation
 from dpmerge_core.merging.outcomes import Outcome
+from dpmerge_core.portfolio.model import Model
 from dpmerge_core.release.draws import request_id
+
+
+def _counted(
+    evaluation: Evaluation, ledger: LedgerState
+) -> Iterator[tuple[Model, Sequence[CountedEpsilon]]]:
+    """The merge's models and ancestors that were exported before, each with the ε that it had."""
+    portfolio = evaluation.portfolio
+    for model in portfolio.with_ancestors(evaluation.merge.chosen(portfolio)[0]):
+        if model.checkpoint and (counted := ledger.epsilons.get(model.fingerprint)):
+            yield model, tuple(counted)
 
 
 def changed_metadata(
@@ -19,8 +31,7 @@ def changed_metadata(
 ) -> Iterator[Notice]:
     """Where the table now gives less than an earlier one did."""
     portfolio = evaluation.portfolio
-    for model in portfolio.with_ancestors(evaluation.merge.chosen(portfolio)[0]):
-        counted = ledger.epsilons.get(model.fingerprint, ()) if model.checkpoint else ()
+    for model, counted in _counted(evaluation, ledger):
         for before in sorted(counted, key=lambda one: (one.epsilon == float("inf"), -one.epsilon)):
             if or_infinity(own_figure(model, before.delta).epsilon) < 0.99 * before.epsilon:
                 message = (
@@ -43,12 +54,10 @@ def changed_metadata(
 
 def understated(evaluation: Evaluation, ledger: LedgerState) -> Notice | None:
     """Where the table now gives more than any export of these weights stated."""
-    portfolio = evaluation.portfolio
     names = []
-    for model in portfolio.with_ancestors(evaluation.merge.chosen(portfolio)[0]):
-        counted = ledger.epsilons.get(model.fingerprint, ()) if model.checkpoint else ()
+    for model, counted in _counted(evaluation, ledger):
         now = (or_infinity(own_figure(model, one.delta).epsilon) for one in counted)
-        if counted and all(one.epsilon < 0.99 * e for one, e in zip(counted, now, strict=True)):
+        if all(one.epsilon < 0.99 * e for one, e in zip(counted, now, strict=True)):
             names.append(model.name)
     message = (
         f"{listing(names)} was exported with a smaller ε than this table gives. If the table is "
