@@ -32,6 +32,12 @@ def home(tmp_path_factory, monkeypatch):
     return path
 
 
+@pytest.fixture(autouse=True)
+def own_main_module(monkeypatch):
+    """AppTest leaves its page as __main__, which every process spawned later would run."""
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+
+
 @pytest.fixture(scope="session")
 def trio(tmp_path_factory):
     """Three checkpoints that Opacus wrote, with a runs table and validation data. Read only."""
