@@ -219,7 +219,7 @@ def report(
     Args:
         portfolio: From `load_portfolio`.
         merge: The method and the weights.
-        out: A file whose name ends in .pdf or .docx.
+        out: A file whose name ends in .pdf or .docx, or in .html for a briefing to send.
         epsilon: The target.
         delta: The δ at which every ε is given.
         validation: From `load_validation`.

@@ -87,7 +87,9 @@ def build_parser() -> argparse.ArgumentParser:
     )
 
     report = commands.add_parser("report", parents=[merge], help="write a report for a DPIA")
-    report.add_argument("--out", type=Path, metavar="FILE", help="ending in .pdf or .docx")
+    report.add_argument(
+        "--out", type=Path, metavar="FILE", help="ending in .pdf or .docx, or .html for a briefing"
+    )
     report.add_argument("--epsilon", type=float, help="the target")
     report.add_argument(
         "--assessment",

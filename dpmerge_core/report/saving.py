@@ -10,7 +10,7 @@ from dpmerge_core.report.case import Case
 
 
 def save(case: Case, out: Path) -> Path:
-    made = _rendered(case, out)
+    made = rendered(case, out)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         storage.write_atomically(out, made)
@@ -25,14 +25,19 @@ def add_to_export(release: Release, case: Case) -> None:
     """`case` is as things stand after the export, so that its figure is the certificate's."""
     out = release.folder / "internal" / "report.pdf"
     with folder.failing_as(release.folder, release.entry):
-        storage.write_atomically(out, _rendered(case, out))
+        storage.write_atomically(out, rendered(case, out))
 
 
-def _rendered(case: Case, out: Path) -> bytes:
+def rendered(case: Case, out: Path) -> bytes:
+    """The PDF, the DOCX or the briefing, by the end of the name."""
     from dpmerge_core.report import content, rendering
+    from dpmerge_core.report.briefing import page
 
-    if (render := rendering.RENDERERS.get(out.suffix.lower())) is None:
+    if (suffix := out.suffix.lower()) == ".html":
+        return page.html(case)
+    if (render := rendering.RENDERERS.get(suffix)) is None:
         raise InputError(
-            f"{out.name}: a report is a .pdf or a .docx. End its name in one of those."
+            f"{out.name}: a report is a .pdf or a .docx, and a briefing is an .html. End its name "
+            "in one of those."
         )
     return render(content.blocks(case))

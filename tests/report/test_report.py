@@ -161,7 +161,7 @@ def test_the_command_and_the_export(tmp_path, trio, cli):
             2
         ]
     )
-    assert cli("report", *merge, "--out", tmp_path / "r.html")[0] == 2
+    assert cli("report", *merge, "--out", tmp_path / "r.txt")[0] == 2
 
 
 def test_an_audit_that_contradicts_the_figure_is_on_the_first_page(two):

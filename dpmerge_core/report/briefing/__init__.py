@@ -1,0 +1,1 @@
+"""A briefing to send: one HTML file, in which the reader drags ε along the frontier."""

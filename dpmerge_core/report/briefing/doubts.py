@@ -1,0 +1,114 @@
+"""Warnings, for a reader who is no specialist and who must get no file's path and no seed."""
+
+import re
+
+from dpmerge_core.accounting.figures import or_infinity
+from dpmerge_core.common.display import show_epsilon
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.merging.certified import own_figure
+from dpmerge_core.portfolio import fitting, noise_check, seeds
+from dpmerge_core.release import earlier, reused_seeds
+from dpmerge_core.release.decision import Decision
+from dpmerge_core.steps import union
+
+# A warning's own message can quote files and settings. These quote only names and figures.
+_AS_THEY_ARE = {
+    "changed-metadata", "earlier_release", "large_delta", "private_preprocessing", "understated",
+}  # fmt: skip
+# These change neither a figure nor what it means.
+_LEFT_OUT = {"duplicate_model", "same_file_name"}
+_COUNTED_HIGH = "Some training settings were in doubt, so the larger ε was taken."
+_NO_NOISE = "A model was trained, or begun, with no noise, so it has no guarantee."
+_UNREAD = "Some settings in the inputs were not read. If they change the training, ε may be wrong."
+_PLAINLY = {
+    "batchnorm": "A model holds statistics that may have been computed from the data with no "
+    "noise. No ε covers those.",
+    "claim_too_high": "A model's makers claim a far larger ε than its training steps give. If "
+    "steps are missing, this ε is too small.",
+    "claim_too_low": "A model's makers claim a smaller ε than its training gives. The larger is "
+    "used here.",
+    "different_starts": "This average scores worse than each of the models in it.",
+    "dp_switched_off": _NO_NOISE,
+    "gradient_accumulation": _COUNTED_HIGH,
+    "guessed_layers": "dpmerge guessed a model's layout to score it, so the score may be off.",
+    "history_conflict": "The accounts of a model's training disagree. If steps are missing from "
+    "them, ε is too small.",
+    "ignored_columns": _UNREAD,
+    "imbalanced": "One answer is so common in this data that accuracy hardly tells models apart.",
+    "microbatches": _COUNTED_HIGH,
+    "near_chance": "A model in it is hardly better than guessing.",
+    "repeated_draw": "There is another draw among these models, so this random pick earns no "
+    "discount. Its ε is that of the least private model that it could ship.",
+    "shared_noise": "Some of the models were trained with the same noise. Two of those together "
+    "have no guarantee, whether averaged or both released.",
+    "shuffled_batches": "A model was trained on shuffled batches, which makes its ε larger than "
+    "the one that is commonly reported.",
+    "start_from_data": _NO_NOISE,
+    "unclear_part": _COUNTED_HIGH,
+    "unlisted_files": "There are other models or files that no figure here counts.",
+    "unnamed_parent": "A model began from an earlier one that is not listed. If that one saw this "
+    "data, ε is too small.",
+    "unnoised_tensor": "A model may hold values that were computed from the data with no noise. "
+    "No ε covers those.",
+    "unused_json": _UNREAD,
+    fitting.OPEN: "Nobody has said whether the preprocessing was fitted on the private data. If it "
+    "was, ε does not cover it.",
+    noise_check.CODE: "A model holds less noise than its metadata says, so ε may be far too small.",
+    seeds.GUESSABLE: "A model's noise came from a seed that can be guessed. ε holds only against "
+    "someone who does not guess it.",
+}
+_SEED = re.compile(r"(seed[\s_=:.-]*)\d+(?![\d.]*%)", re.I)
+_FOLDERS = re.compile(
+    r"(?<![^\s'(])(?:(?:[A-Za-z]:|~|\.{0,2})[\\/]\S*|\S*(?=[\\/][^\s\\/]+\.[A-Za-z]{2}))[\\/]"
+)
+
+
+def discreet(text: str) -> str:
+    """Models are often named after their seed or their file, as in /runs/lr1_seed42.pt."""
+    return _SEED.sub(r"\1…", _FOLDERS.sub("", text))
+
+
+def about(decision: Decision) -> list[str]:
+    evaluation = decision.evaluation
+    found = list(filter(None, [of_draw(decision)]))
+    for warning in filter(None, [decision.understated, *evaluation.warnings]):
+        if warning.code in _AS_THEY_ARE:
+            found.append(discreet(warning.message))
+        elif warning.code not in _LEFT_OUT:
+            unknown = f"There is a warning for your data scientist to explain ({warning.code})."
+            found.append(_PLAINLY.get(warning.code, unknown))
+    models = evaluation.portfolio.with_ancestors(evaluation.merge.chosen(evaluation.portfolio)[0])
+    if any(model.sampling_assumed for model in models):
+        found.append(
+            "It is assumed, not recorded, that training drew its batches at random (Poisson "
+            "sampling). If it shuffled them, ε is larger."
+        )
+    return list(dict.fromkeys(found))
+
+
+def of_draw(decision: Decision) -> str:
+    """Empty unless the figure takes credit for a random pick."""
+    if not decision.proposed.is_lottery or decision.draw.repeated:
+        return ""
+    own = (own_figure(one.models[0], decision.proposed.delta) for one in decision.possible)
+    worst = show_epsilon(max(or_infinity(figure.epsilon) for figure in own))
+    has = "itself has" if decision.draw.drawn else "may itself have"
+    return f"The figure is for one random draw that is kept. The model drawn {has} ε {worst}."
+
+
+def refusal(decision: Decision) -> str:
+    """Why the ledger would stop this export, if it would. The target has a verdict of its own."""
+    if decision.without_files or not decision.figure.finite:
+        return ""
+    proposed, ledger = decision.proposed, decision.ledger
+    revealed = union(outcome.steps for outcome in decision.possible)
+    try:
+        why = (
+            earlier.releases(proposed, decision.possible, ledger)[0]
+            or reused_seeds.check(proposed.portfolio, revealed, ledger, decision.spending.name)[0]
+        )
+        # The rest of those messages tells a scientist what to do.
+        why = "".join(why.partition("have no ε.")[:2]) if why else decision.spending.over_budget
+    except InputError as error:
+        why = str(error)
+    return discreet(why or "")
