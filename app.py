@@ -7,15 +7,25 @@ from starlette.middleware import Middleware
 
 from dpmerge_ui.live.routes import routes
 from dpmerge_ui.shell import downloads, frame
+from dpmerge_ui.team import access, guard
+
+PAGES = Path(__file__).parent / "pages"
 
 
 def main() -> None:
-    frame.run(Path(__file__).parent / "pages")
+    frame.run(PAGES)
+
+
+def _gate() -> Middleware:
+    if team := access.team():
+        return Middleware(guard.Guard, team, [page.stem for page in PAGES.glob("*.py")])
+    return Middleware(frame.WorkspaceCookie)
 
 
 app = st.App(
     main,
+    secrets=access.secrets(),
     routes=[*routes(), downloads.route()],
-    middleware=[Middleware(frame.WorkspaceCookie)],
+    middleware=[_gate()],
     on_script_error=frame.show_error,
 )

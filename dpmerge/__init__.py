@@ -2,7 +2,7 @@
 
 from dpmerge import callbacks, ledger
 from dpmerge_core.accounting.figures import EpsilonBounds as Figure
-from dpmerge_core.api import account, audit, export, load_portfolio, report, solve
+from dpmerge_core.api import account, audit, export, load_portfolio, report, signoff, solve
 from dpmerge_core.audit.hidden_state import Audit
 from dpmerge_core.common.errors import InputError, Refused
 from dpmerge_core.frontier.solution import Solution
@@ -39,6 +39,7 @@ __all__ = [
     "plan",
     "record",
     "report",
+    "signoff",
     "solve",
     "verify",
     "watch",

@@ -7,7 +7,7 @@ from dpmerge_core.ledger import commands, planning, store
 from dpmerge_core.ledger.planning import Fit
 from dpmerge_core.steps import Run
 
-__all__ = ["Fit", "check", "register"]
+__all__ = ["Fit", "check", "register", "require_approval"]
 
 
 def register(
@@ -41,6 +41,23 @@ def register(
         store.installation(), dataset, epsilon=epsilon, delta=delta, unit=unit, parts=parts,
         earlier=earlier, typical=typical, reason=reason,
     )  # fmt: skip
+
+
+def require_approval(dataset: str, *, required: bool = True, reason: str | None = None) -> Entry:
+    """From now on, a merge of this dataset's models is exported only once it is approved.
+
+    Args:
+        dataset: Its name, as the runs table has it. It needs no budget.
+        required: False lifts the requirement.
+        reason: Why. Lifting it needs one.
+
+    Example:
+        >>> dpmerge.ledger.require_approval("patients 2026").number
+        1
+    """
+    return commands.require_approval(
+        store.installation(), dataset, required=required, reason=reason
+    )
 
 
 def check(

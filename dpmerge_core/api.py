@@ -12,6 +12,7 @@ from dpmerge_core.common import storage
 from dpmerge_core.common.display import first_problems, quoted
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.assessment import Assessment
+from dpmerge_core.formats.ledger import Entry
 from dpmerge_core.frontier.solution import Solution
 from dpmerge_core.ledger import store
 from dpmerge_core.ledger.state import LedgerState
@@ -25,11 +26,12 @@ from dpmerge_core.reading.model_files import read_models
 from dpmerge_core.reading.tracking import copying
 from dpmerge_core.reading.tracking.store import Store, is_address
 from dpmerge_core.reading.validation.examples import Validation
-from dpmerge_core.release import best, registry
+from dpmerge_core.release import assessment as assessing
+from dpmerge_core.release import best, registry, signing
 from dpmerge_core.release import export as exporting
+from dpmerge_core.release import signoff as signing_off
 from dpmerge_core.release.decision import Request, decide
 from dpmerge_core.release.export import Release
-from dpmerge_core.report import assessment as assessing
 from dpmerge_core.report import saving
 from dpmerge_core.report.case import Case
 from dpmerge_core.steps import StoredKey
@@ -161,6 +163,8 @@ def export(
     report: bool = True,
     register: str | None = None,
     tracking_uri: str | None = None,
+    assessment: str | os.PathLike[str] | None = None,
+    sign: str | os.PathLike[str] | None = None,
 ) -> Release:
     """Charges the merge to its dataset, and writes the model with its certificate.
 
@@ -177,10 +181,12 @@ def export(
         report: Whether to write internal/report.pdf.
         register: The name under which public/ goes into MLflow's model registry.
         tracking_uri: MLflow's tracking store, in place of MLFLOW_TRACKING_URI.
+        assessment: A file of answers, as the app saves it. An approval holds only with its own.
+        sign: A private key's PEM file, with which all of public/ is signed.
 
     Raises:
-        Refused: It misses the target, passes the budget, or needs an acknowledgement. That costs
-            nothing.
+        Refused: It misses the target, passes the budget, or needs an approval or an
+            acknowledgement. That costs nothing.
 
     Example:
         >>> portfolio = dpmerge.load_portfolio("runs")
@@ -189,17 +195,61 @@ def export(
         >>> sorted(path.name for path in release.folder.iterdir())
         ['internal', 'public']
     """
-    ledger, request = store.installation(), Request(epsilon, dataset, acknowledge, override)
+    request = Request(epsilon, dataset, acknowledge, override, assessment=answers(assessment))
+    ledger, key = store.installation(), None if sign is None else signing.Key(sign)
     evaluation = evaluate(portfolio, merge, delta=delta, validation=validation)
     if register is not None:
         registry.check(tracker := Store(tracking_uri), register)
-    release = exporting.export(evaluation, Path(out), ledger, request)
+    release = exporting.export(evaluation, Path(out), ledger, request, key)
     if report:
-        saving.add_to_export(release, Case(decide(evaluation, ledger.read(), request)))
+        try:
+            after = ledger.read()
+        except InputError as error:
+            raise InputError(
+                f"{out} is written, as entry {release.entry}, but has no report yet. {error}"
+            ) from None
+        saving.add_to_export(release, Case(decide(evaluation, after, request)))
     if register is not None:
         address = registry.register(tracker, register, release.folder / "public")
         release = replace(release, registered=address)
     return release
+
+
+def signoff(
+    portfolio: Portfolio,
+    merge: Merge,
+    decision: str,
+    *,
+    signatory: str,
+    comment: str = "",
+    delta: float = DEFAULT_DELTA,
+    assessment: str | os.PathLike[str] | None = None,
+    dataset: str | None = None,
+) -> Entry:
+    """Enters a decision on this very proposal in the ledger. Any change to it reopens the decision.
+
+    Args:
+        portfolio: From `load_portfolio`.
+        merge: The method and the weights.
+        decision: 'release', 'after-actions', 'do-not-release' or 'consult'.
+        signatory: The name of whoever decided.
+        comment: Their reasons or conditions.
+        delta: The δ at which ε is given.
+        assessment: The file of answers that they saw.
+        dataset: Its name in the ledger, in place of the table's dataset.
+
+    Raises:
+        Refused: It is an approval, and ε is not finite or the ledger is an organisation's.
+
+    Example:
+        >>> portfolio, merge = dpmerge.load_portfolio("runs"), dpmerge.Merge("lc", [1, 1, 1, 0])
+        >>> entry = dpmerge.signoff(portfolio, merge, "release", signatory="Ada Obi")
+        >>> dpmerge.export(portfolio, merge, "release").approval == entry.number
+        True
+    """
+    ledger, request = store.installation(), Request(dataset=dataset, assessment=answers(assessment))
+    shown = decide(evaluate(portfolio, merge, delta=delta), ledger.read(), request)
+    return signing_off.record(ledger, shown, decision, signatory, comment)
 
 
 def report(
@@ -232,10 +282,10 @@ def report(
         >>> dpmerge.report(portfolio, dpmerge.Merge("lc", [1, 1, 1, 0]), "dpia.pdf").name
         'dpia.pdf'
     """
-    answers = assessing.read(Path(assessment)) if assessment else Assessment()
+    request = Request(epsilon, dataset, assessment=answers(assessment))
     evaluation = evaluate(portfolio, merge, delta=delta, validation=validation)
-    decision = decide(evaluation, store.installation().read(), Request(epsilon, dataset))
-    return saving.save(Case(decision, answers, audit=audit), Path(out))
+    decision = decide(evaluation, store.installation().read(), request)
+    return saving.save(Case(decision, audit=audit), Path(out))
 
 
 def audit(
@@ -270,6 +320,10 @@ def audit(
     return hidden_state.audit(
         evaluation, adversary=adversary, every=every, runs=runs, seed=seed, noise_scale=noise_scale
     )
+
+
+def answers(file: str | os.PathLike[str] | None) -> Assessment:
+    return Assessment() if file is None else assessing.read(Path(file))
 
 
 def _ledger_for(portfolio: Portfolio) -> LedgerState:

@@ -4,8 +4,10 @@ import streamlit as st
 
 from dpmerge_core.audit import hidden_state
 from dpmerge_core.audit.simulation import ADVERSARIES
+from dpmerge_core.team.seats import Right
 from dpmerge_ui.audit import results
 from dpmerge_ui.shell import proposal, words
+from dpmerge_ui.team import access
 
 now = proposal.current()
 state, evaluation = now.space.state, now.evaluation
@@ -74,4 +76,7 @@ with simulated:
                 st.rerun()
 
 with real:
-    results.membership_test(now)
+    if access.may(Right.EDIT):
+        results.membership_test(now)
+    else:
+        st.info("This test runs the model on uploaded rows, so it is for the project's scientists.")

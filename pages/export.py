@@ -2,9 +2,11 @@
 
 import streamlit as st
 
+from dpmerge_core.team.seats import Right
 from dpmerge_ui.export import checkout
 from dpmerge_ui.live import tiles
 from dpmerge_ui.shell import proposal, words
+from dpmerge_ui.team import access
 
 now = proposal.current()
 evaluation, settings = now.evaluation, now.settings
@@ -42,8 +44,14 @@ with left:
     clicked = st.session_state.pop("export_clicked", None)
     made_for, release = st.session_state.get("export", (None, None))
     checkout.earlier_draws(now)
-    # A later draw changes the figure, and with it the card.
-    if made_for == (request, decision.draw.repeated) and release.folder.exists():
+    checkout.approval(decision)
+    # A later draw changes the figure, and with it the card. The record names the approval.
+    standing = (request, decision.draw.repeated, decision.approval.granted)
+    if obstacles.unapproved or not access.may(Right.EDIT):
+        words.fail(filter(None, [obstacles.refusal, obstacles.over_budget]))
+        if not access.may(Right.EDIT):
+            st.caption("The project's scientists export the model.")
+    elif made_for == standing and release.folder.exists():
         checkout.result(now, release)
     elif obstacles.refusal:
         words.fail([obstacles.refusal])
@@ -71,5 +79,5 @@ with left:
         if ready and clicked == request:
             with st.spinner("Checking ε once more, and writing the files…"):
                 release = checkout.write(now, codes or [], override)
-                st.session_state["export"] = (request, decision.draw.repeated), release
+                st.session_state["export"] = standing, release
             st.rerun()

@@ -5,29 +5,33 @@ import streamlit as st
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.ledger.dataset import UNNAMED
 from dpmerge_core.ledger.store import installation
+from dpmerge_core.team.seats import Right
 from dpmerge_core.workspace import weights
 from dpmerge_ui.ledger import forms, standing
 from dpmerge_ui.shell import state, words
 from dpmerge_ui.shell.state import Loaded
+from dpmerge_ui.team import access
 
 with st.container(gap=None):
     space = state.workspace()
     loaded = state.load(space)
     portfolio = loaded.portfolio
-real = installation()
+seat = access.seat()
+real = space.ledger if seat else installation()
 own = space.ledger_name or portfolio.dataset or UNNAMED
 own = known.name if (known := space.ledger.read().find(own)) else own
 name = st.selectbox(
-    "Dataset", list(dict.fromkeys([own, *real.read().names])), accept_new_options=True, width=480,
-    help="Type a new name to give a new dataset a budget.",
-)  # fmt: skip
+    "Dataset", list(dict.fromkeys([own, *([] if seat else real.read().names)])), width=480,
+    accept_new_options=not seat, disabled=bool(seat),
+    help=None if seat else "Type a new name to give a new dataset a budget.",
+) or own  # fmt: skip
 # While a demo is on show, every other name is still a real dataset's.
 ledger = space.ledger if name == own else real
 dataset = ledger.read().find(name)
-if ledger != real:
+if ledger.place != real.place:
     with st.container(horizontal=True, vertical_alignment="center"):
         st.caption("The demos spend in a practice ledger that is yours alone.", width="content")
-        if st.button("Reset it", icon=":material/restart_alt:", disabled=not ledger.path.exists()):
+        if st.button("Reset it", icon=":material/restart_alt:", disabled=not ledger.exists):
             space.reset_demo_ledger()
             st.session_state.pop("export", None)
             st.rerun()
@@ -68,12 +72,18 @@ with right:
         runs = (model.run for model in chosen if model.run and model.run.phases)
         least_noisy = min(runs, key=lambda run: run.phases[-1].noise_multiplier, default=None)
         forms.planner(ledger, dataset, least_noisy)
-    with st.expander(
-        "Change the budget" if dataset and dataset.budget else "Set a budget",
-        expanded=not (dataset and dataset.budget),
-    ):
-        forms.budget_form(ledger, name, dataset, portfolio.protected)
-    if dataset:
+    needed = bool(dataset and dataset.needs_approval)
+    if access.may(Right.MANAGE):
+        with st.expander(
+            "Change the budget" if dataset and dataset.budget else "Set a budget",
+            expanded=not (dataset and dataset.budget),
+        ):
+            forms.budget_form(ledger, name, dataset, portfolio.protected)
+        with st.expander("Stop requiring approval" if needed else "Require approval"):
+            forms.policy_form(ledger, name, needed)
+    else:
+        st.caption("The project's admins set the budget, and whether exports need an approval.")
+    if dataset and access.may(Right.EDIT):
         with st.expander("Record an outside release"):
             forms.outside_form(ledger, dataset)
         with st.expander("Correct an entry"):

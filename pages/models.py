@@ -4,9 +4,11 @@ import streamlit as st
 
 from dpmerge_core.demos import recipes
 from dpmerge_core.formats.workspace import Settings
+from dpmerge_core.team.seats import Right
 from dpmerge_core.workspace.store import OWN
 from dpmerge_ui.models import family_tree, missing_settings, model_table, open_questions, uploads
 from dpmerge_ui.shell import state, steps, subgroups, words
+from dpmerge_ui.team import access
 
 with st.container():
     space = state.workspace()
@@ -14,33 +16,37 @@ sources = {
     OWN: "My models",
     **{name: f"Demo: {d.title.lower()}" for name, d in recipes.DEMOS.items()},
 }
-st.segmented_control(
-    "Portfolio",
-    list(sources),
-    format_func=sources.__getitem__,
-    required=True,
-    label_visibility="collapsed",
-    **state.bound("source", space.state.source, lambda s, new: setattr(s.state, "source", new)),
-)
+edits = access.may(Right.EDIT)
+if not access.team():
+    st.segmented_control(
+        "Portfolio",
+        list(sources),
+        format_func=sources.__getitem__,
+        required=True,
+        label_visibility="collapsed",
+        **state.bound("source", space.state.source, lambda s, new: setattr(s.state, "source", new)),
+    )
 
 left, right = st.columns(2, gap="medium")
-with left:
-    uploads.model_uploader(space)
-with right:
-    uploads.validation_uploader(space)
-with left:
-    uploads.last_report()
+if edits:
+    with left:
+        uploads.model_uploader(space)
+    with right:
+        uploads.validation_uploader(space)
+    with left:
+        uploads.last_report()
 # Filled in last, since it follows from the table below.
 results = st.container(gap="xsmall")
 
-if space.state.source == OWN and space.state.presenting:
+if not edits:
+    st.caption("The project's scientists upload the models, and say how each was trained.")
+elif space.state.source == OWN and space.state.presenting:
     st.caption("Switch off Present to edit how each model was trained.")
 elif space.state.source == OWN:
     st.subheader("How each model was trained", anchor=False)
     st.caption(
-        "An Opacus checkpoint brings its own noise, sampling rate and steps, so those "
-        "cells can stay "
-        "empty. Type in whatever is missing."
+        "An Opacus checkpoint brings its own noise, sampling rate and steps, so those cells can "
+        "stay empty. Type in whatever is missing."
     )
     model_table.editor(space)
 else:
@@ -52,8 +58,9 @@ with results.container(gap="xsmall"):
     loaded = state.load(space)
     open_questions.problems(space, loaded)
     words.fail([str(loaded.validation_error)] if loaded.validation_error else [])
-with right:
-    uploads.validation_details(space, loaded)
+if edits:
+    with right:
+        uploads.validation_details(space, loaded)
 
 if loaded.portfolio.models:
     delta = space.state.settings.get(space.state.source, Settings).delta
@@ -62,7 +69,8 @@ if loaded.portfolio.models:
             st.subheader("Each model on its own", anchor=False)
             subgroups.choices(loaded)
         model_table.summary(loaded, delta)
-        missing_settings.questions(space, loaded)
+        if edits:
+            missing_settings.questions(space, loaded)
         model_table.warnings(loaded)
         family_tree.tree(loaded.portfolio, delta)
         family_tree.skipping(loaded.portfolio, delta)

@@ -7,7 +7,7 @@ import streamlit as st
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.training.plan import design
 from dpmerge_ui.plan import budget, form, schedule
-from dpmerge_ui.shell import words
+from dpmerge_ui.shell import downloads, state, words
 
 left, right = st.columns([1, 2], gap="large")
 with left:
@@ -50,8 +50,7 @@ with right:
             f"chance {plan.sample_rate:g}, independently."
         )
         text = json.dumps(plan.to_json(), indent=2)
-        st.download_button(
-            "Download the plan as JSON", text, "plan.json", "application/json",
-            on_click="ignore", icon=":material/download:",
-        )  # fmt: skip
+        downloads.text(
+            "Download the plan as JSON", state.workspace().folder / "plan.json", lambda: text
+        )
         st.code(text, "json", height=340)

@@ -1,4 +1,4 @@
-"""Report: the guided assessment, and the PDF and DOCX that record it."""
+"""Report: the guided assessment, the sign-off, and the files that record them."""
 
 from pathlib import Path
 
@@ -6,9 +6,12 @@ import streamlit as st
 
 from dpmerge_core.formats.assessment import to_json
 from dpmerge_core.portfolio.evidence import sentence
-from dpmerge_core.report import assessment, caveats, content, rendering
-from dpmerge_ui.report import questionnaire, register
+from dpmerge_core.release import assessment
+from dpmerge_core.report import caveats, content, saving
+from dpmerge_core.team.seats import Right
+from dpmerge_ui.report import questionnaire, register, sign_off
 from dpmerge_ui.shell import downloads, proposal, steps, words
+from dpmerge_ui.team import access
 
 now = proposal.current()
 case = now.case()
@@ -27,18 +30,22 @@ with left:
         "Risks and actions",
         "Sign-off",
     ]
-    tabs = st.tabs(names)
+    edits = access.may(Right.EDIT)
+    to_decide = "sign-off" in st.query_params or (access.team() and access.may(Right.DECIDE))
+    tabs = st.tabs(names, default="Sign-off" if to_decide else None)
     with tabs[5]:
-        register.risks_and_actions(now.space)
+        (register.risks_and_actions if edits else register.to_read)(now.space)
     known = caveats.known(now.evaluation)
     for tab, questions in zip([*tabs[:5], tabs[-1]], assessment.SECTIONS.values(), strict=True):
         with tab:
             for question in questions:
-                questionnaire.ask(now.space, question, known, headline)
+                questionnaire.ask(now.space, question, known)
+    with tabs[-1]:
+        sign_off.panel(now, case)
 
 
 def report(path: Path) -> None:
-    path.write_bytes(rendering.RENDERERS[path.suffix](content.blocks(case)))
+    path.write_bytes(saving.rendered(case, path))
 
 
 def answers(path: Path) -> None:
@@ -57,13 +64,8 @@ with right:
         st.caption(words.plain(sentence(now.evaluation.evidence)))
     if not case.figure.within(now.settings.target):
         words.warn([f"That is over the target of {now.settings.target:g}. {case.figure.note}"])
-    if case.outdated:
-        words.warn(
-            [
-                f"The sign-off was entered for {min(case.outdated.values())}. Enter it again for "
-                "this figure."
-            ]
-        )
+    with st.container(gap="xsmall"):
+        sign_off.status(now, case)
     words.warn(case.against_release)
     if case.refuted:
         words.fail(["The audit of this merge contradicts the figure. Do not sign it."])
@@ -74,11 +76,19 @@ with right:
     with st.container(horizontal=True, gap="xsmall"):
         folder = now.space.folder
         downloads.after_saving("Report as PDF", folder / "dpmerge-report.pdf", report, "primary")
-        downloads.after_saving("Editable DOCX", folder / "dpmerge-report.docx", report, "secondary")
-        if not now.space.state.presenting:
+        downloads.after_saving("Editable DOCX", folder / "dpmerge-report.docx", report)
+        downloads.after_saving(
+            "Briefing to send", folder / "dpmerge-briefing.html", report,
+            help="One page that opens offline, where the reader drags ε. It is for colleagues, and "
+            "holds no weights, seeds or data.",
+        )  # fmt: skip
+    if not now.space.state.presenting:
+        with st.container(horizontal=True, gap="small"):
             downloads.after_saving(
                 "Answers as JSON", folder / "assessment.json", answers, "tertiary"
             )
+            if edits:
+                questionnaire.upload(now.space)
     steps.next_button("Release", "export", primary=False)
     st.caption(content.NO_CLAIM)
     with st.expander("What the figure does not cover", expanded=True):

@@ -5,8 +5,10 @@ import streamlit as st
 from dpmerge_core.common.display import show_epsilon
 from dpmerge_core.portfolio.units import unit_key
 from dpmerge_core.report import comparison, content, context, risks
+from dpmerge_core.team.seats import Right
 from dpmerge_ui.risk import attack_charts
 from dpmerge_ui.shell import proposal, steps, words
+from dpmerge_ui.team import access
 
 now = proposal.current()
 case, portfolio, evaluation = now.case(), now.loaded.portfolio, now.evaluation
@@ -65,8 +67,9 @@ with left:
         ["Chance of success", "No model", *each],
         risks.attack_rows(list(each.values()), now.space.state.assessment.harms),
     )
-    with st.popover("Set the chances without the model"):
-        attack_charts.harm_inputs(now.space)
+    if access.may(Right.EDIT):
+        with st.popover("Set the chances without the model"):
+            attack_charts.harm_inputs(now.space)
     if evaluation.is_lottery:
         st.markdown("The model that you ship is one of these:")
         words.table(*content.outcomes(case))
@@ -87,8 +90,9 @@ st.caption(
         or "Choose a subgroup column on the Models page to see who pays for the noise."
     )
 )
-with st.expander("Add your own baselines"):
-    attack_charts.baseline_editor(now, compared)
+if access.may(Right.EDIT):
+    with st.expander("Add your own baselines"):
+        attack_charts.baseline_editor(now, compared)
 
 left, right = st.columns([3, 2], gap="large")
 with left:

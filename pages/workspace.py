@@ -5,16 +5,21 @@ from pathlib import Path
 import streamlit as st
 
 from dpmerge_core.common.errors import InputError
+from dpmerge_core.team.seats import Right
 from dpmerge_core.workspace import intake, packing
-from dpmerge_core.workspace.store import Workspace
 from dpmerge_ui.shell import downloads, state, words
+from dpmerge_ui.team import access
 
 space = state.workspace()
+if not access.may(Right.EDIT):
+    st.info("A workspace holds weights and data, so it is for the project's scientists.")
+    st.stop()
 if done := st.session_state.pop("workspace_done", None):
     st.success(done, icon=":material/check_circle:")
+whom = "the project's members" if access.team() else "this browser alone"
 st.markdown(
     "Your models, metadata, validation data and settings are kept on the machine that runs "
-    "dpmerge, for this browser alone. A refresh or a restart loses nothing."
+    f"dpmerge, for {whom}. A refresh or a restart loses nothing."
 )
 saving, opening, deleting = st.columns(3, border=True)
 
@@ -26,7 +31,7 @@ with saving:
     )
 
     def pack(path: Path) -> None:
-        (latest := Workspace(space.folder.name)).save()
+        (latest := space.reopened()).save()
         packing.pack(latest, path)
 
     downloads.button("Save the workspace", space.folder / f"workspace{packing.SUFFIX}", pack)
@@ -57,7 +62,9 @@ with deleting:
         "Removes your uploads and settings from this machine, for good. The ledger "
         "stays: it holds hashes, notes and training parameters, and no weights or data."
     )
-    with st.popover("Delete my uploads", icon=":material/delete:"):
+    with st.popover(
+        "Delete my uploads", icon=":material/delete:", disabled=not access.may(Right.MANAGE)
+    ):
         if st.button("Yes, delete them", type="primary"):
             space.delete()
             state.forget()

@@ -53,21 +53,32 @@ def server(command, folder, port_option="--port", port=None, **env):
 
 
 @contextmanager
-def visitor(url, at="", **options):
-    """A page in a fresh profile. A request to anything but the app fails the test."""
+def chromium_browser():
     if not (path := chromium.find()):
         pytest.skip("no Chromium: `make test` installs one")
-    outside = []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=path, args=QUIET)
-        page = browser.new_context(viewport={"width": 1366, "height": 768}, **options).new_page()
-        page.context.set_default_timeout(90_000)
-        page.context.route(
-            lambda to: not to.startswith(url), lambda r: (outside.append(r.request.url), r.abort())
-        )
+        yield browser
+        browser.close()
+
+
+def new_page(browser, allowed, outside, **options):
+    """In a fresh profile. A request to any other address is stopped, and listed in `outside`."""
+    page = browser.new_context(viewport={"width": 1366, "height": 768}, **options).new_page()
+    page.context.set_default_timeout(90_000)
+    page.context.route(
+        lambda to: not to.startswith(allowed), lambda r: (outside.append(r.request.url), r.abort())
+    )
+    return page
+
+
+@contextmanager
+def visitor(url, at="", **options):
+    """A request to anything but the app fails the test."""
+    with chromium_browser() as browser:
+        page = new_page(browser, url, outside := [], **options)
         page.goto(url + at)
         yield page
-        browser.close()
     assert outside == []
 
 

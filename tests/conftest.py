@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 import tracking
-from helpers import digits, train, write_table, write_validation
+from helpers import digits, train, write_keys, write_table, write_validation
 from hypothesis import HealthCheck, settings
+from postgres import cluster
 
 from dpmerge_core.cli import main
 from dpmerge_core.demos import recipes
@@ -23,6 +24,8 @@ settings.load_profile("quick")
 torch.set_num_threads(1)
 # MLflow reports its use to its makers.
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+# No test may write to a real ledger.
+os.environ.pop("DPMERGE_DATABASE_URL", None)
 
 
 @pytest.fixture(autouse=True)
@@ -114,3 +117,33 @@ def tracking_uri(tmp_path_factory):
         pytest.skip("no MLflow: `make test` installs it")
     with tracking.mlflow_server(tmp_path_factory.mktemp("mlflow")) as uri:
         yield uri
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """A test that kills it starts it again."""
+    with cluster() as server:
+        yield server
+
+
+@pytest.fixture
+def shared(postgres, monkeypatch):
+    """Makes an empty PostgreSQL database the ledger, and gives its URL."""
+    postgres.start()
+    monkeypatch.setenv("DPMERGE_DATABASE_URL", url := postgres.new_database())
+    return url
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
+def either_database(request):
+    """Runs a test on each. It gives the URL, or None for SQLite."""
+    return request.getfixturevalue("shared") if request.param == "postgres" else None
+
+
+@pytest.fixture(scope="session")
+def keys(tmp_path_factory):
+    """A folder with two key pairs: ours.pem and ours.pub, theirs.pem and theirs.pub."""
+    folder = tmp_path_factory.mktemp("keys")
+    for name in ("ours", "theirs"):
+        write_keys(folder / name)
+    return folder

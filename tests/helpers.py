@@ -57,14 +57,14 @@ def ledger_state():
     return store.installation().read()
 
 
-def decided(evaluation, target=None):
+def decided(evaluation, target=None, **request):
     found = evaluate(
         evaluation.portfolio,
         evaluation.merge,
         delta=evaluation.delta,
         validation=evaluation.scorer.validation,
     )
-    return decide(found, ledger_state(), Request(target))
+    return decide(found, ledger_state(), Request(target, **request))
 
 
 def codes(evaluation):
@@ -88,6 +88,19 @@ def write_validation(path, x, y):
     ]
     path.write_text("\n".join(lines) + "\n")
     return path
+
+
+def write_keys(stem, key=None, password=None):
+    """As `openssl ecparam -genkey` and `openssl ec -pubout` write them."""
+    from cryptography.hazmat.primitives import serialization as forms
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key, pem = key or ec.generate_private_key(ec.SECP256R1()), forms.Encoding.PEM
+    lock = forms.BestAvailableEncryption(password) if password else forms.NoEncryption()
+    private, public = stem.with_suffix(".pem"), stem.with_suffix(".pub")
+    private.write_bytes(key.private_bytes(pem, forms.PrivateFormat.TraditionalOpenSSL, lock))
+    public.write_bytes(key.public_key().public_bytes(pem, forms.PublicFormat.SubjectPublicKeyInfo))
+    return private, public
 
 
 def accuracy(module, x=None, y=None):

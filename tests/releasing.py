@@ -1,5 +1,7 @@
 """Small portfolios of one dataset, and their exports."""
 
+import json
+
 from helpers import ledger_state, portfolio, row, save
 
 import dpmerge
@@ -13,7 +15,7 @@ def models(folder, **rows):
     folder.mkdir(exist_ok=True)
     listed = []
     for name, cells in rows.items():
-        save(folder / f"{name}.pt", seed=int.from_bytes(name.encode()))
+        save(folder / f"{name}.pt", seed=int.from_bytes(name.encode()) % 2**63)
         listed.append(
             row(name, file=f"{name}.pt", dataset=DATASET)
             | (cells if isinstance(cells, dict) else {"noise_multiplier": cells})
@@ -24,6 +26,19 @@ def models(folder, **rows):
 def export(found, weights, method="lc", **options):
     out = found.folder / f".out {method} {weights}"
     return dpmerge.export(found, Merge(method, weights), out, report=False, **options)
+
+
+def sign_off(found, weights, decision="release", method="lc", **options):
+    merge = Merge(method, weights)
+    return dpmerge.signoff(found, merge, decision, signatory="The board", **options)
+
+
+def answers(folder, tables=None, **given):
+    """An assessment, as someone would type it."""
+    folder.mkdir(exist_ok=True)
+    document = {"format": "dpmerge-assessment", "format_version": 1, "answers": given}
+    (file := folder / ".assessment.json").write_text(json.dumps(document | (tables or {})))
+    return file
 
 
 def spent(part=""):

@@ -17,7 +17,7 @@ from dpmerge_core.audit import hidden_state
 from dpmerge_core.cli import build_parser
 from dpmerge_core.common import storage
 from dpmerge_core.formats.assessment import to_json
-from dpmerge_core.report import assessment
+from dpmerge_core.release import assessment
 from dpmerge_core.workspace import packing, store
 
 RELEASE = Path(__file__).with_name("fixtures") / "release-1"

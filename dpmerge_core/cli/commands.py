@@ -4,21 +4,22 @@ import json
 import math
 import os
 import shlex
-import subprocess
 import sys
 import tempfile
 from argparse import Namespace
-from importlib.util import find_spec
 from pathlib import Path
 
 from dpmerge_core import api
 from dpmerge_core.audit import hidden_state, membership
 from dpmerge_core.cli import export as export_command
 from dpmerge_core.cli import init as init_command
-from dpmerge_core.cli import inputs
+from dpmerge_core.cli import inputs, issuer
 from dpmerge_core.cli import ledger as ledger_commands
 from dpmerge_core.cli import plan as plan_command
+from dpmerge_core.cli import signoff as signoff_command
 from dpmerge_core.cli.printing import as_json, figure, paragraph, titled
+from dpmerge_core.cli.serve import serve as serve
+from dpmerge_core.cli.serve import start
 from dpmerge_core.common import storage
 from dpmerge_core.common.display import listing, show_epsilon, show_share
 from dpmerge_core.common.errors import InputError
@@ -37,18 +38,8 @@ from dpmerge_core.workspace.copying import Launch
 
 
 def app(args: Namespace) -> int:
-    spec = find_spec("dpmerge_ui")
-    assert spec and spec.origin
-    package = Path(spec.origin).parent
-    # The wheel carries the entry point inside the package; a checkout has it alongside.
-    script = (
-        package / "_app" / "app.py" if (package / "_app").is_dir() else package.parent / "app.py"
-    )
-    command = [sys.executable, "-P", "-m", "streamlit", "run", str(script)]
-    if args.port is not None:
-        if not 0 < args.port < 2**16:
-            raise InputError(f"--port is {args.port}. Give a number from 1 to 65535.")
-        command += ["--server.port", str(args.port)]
+    if args.port is not None and not 0 < args.port < 2**16:
+        raise InputError(f"--port is {args.port}. Give a number from 1 to 65535.")
     if args.portfolio and is_address(args.portfolio):
         args.portfolio = _kept_copy(args)
     if args.portfolio:
@@ -66,10 +57,7 @@ def app(args: Namespace) -> int:
         raise InputError(f"--threshold is {args.threshold:g}. Give a probability, such as 0.2.")
     launched = {key: getattr(args, key) for key in Launch.__annotations__}
     os.environ["DPMERGE_OPTIONS"] = json.dumps(launched, default=str)
-    if os.name == "posix":
-        # Becoming the server means that whatever stops us stops it.
-        os.execv(sys.executable, command)
-    return subprocess.call(command)
+    return start([] if args.port is None else ["--server.port", str(args.port)])
 
 
 def _kept_copy(args: Namespace) -> Path:
@@ -125,6 +113,10 @@ def export(args: Namespace) -> int:
     return export_command.run(args)
 
 
+def signoff(args: Namespace) -> int:
+    return signoff_command.run(args)
+
+
 def report(args: Namespace) -> int:
     portfolio, merge, validation = inputs.with_merge(args)
     if args.best:
@@ -178,13 +170,17 @@ def ledger(args: Namespace) -> int:
 
 
 def verify(args: Namespace) -> int:
-    result = verifying.verify(args.folder)
+    result = verifying.verify(args.folder, public_key=args.public_key)
+    if args.json:
+        as_json(issuer.to_json(result))
+        return int(not result.ok)
     if not result.ok:
         print("\n".join(f"dpmerge: not verified: {p}" for p in result.problems), file=sys.stderr)
         return 1
     print(f"Verified: certified {figure(result.certified)} at δ = {result.delta:g}")
     paragraph(sentence(result.evidence))
     print(f"The hash matches for {listing(result.checked)}.")
+    paragraph(issuer.sentence(result))
     return 0
 
 

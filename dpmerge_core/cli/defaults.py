@@ -18,9 +18,9 @@ from dpmerge_core.reading import factories, text
 from dpmerge_core.reading.settings.files import OPTIONS_FILE
 
 # Someone decides these for one export.
-_EACH_TIME = ("acknowledge", "override", "trust", "help")
-# These run code, contact a host or write a file. A folder may have come from anyone.
-_POWERFUL = ("model", "preprocess", "tracking_uri", "register", "out", "into")
+_EACH_TIME = ("acknowledge", "override", "decision", "signatory", "comment", "trust", "help")
+# These run code, contact a host, write a file or sign one. A folder may have come from anyone.
+_POWERFUL = ("model", "preprocess", "tracking_uri", "register", "out", "into", "sign")
 _HEADING = "# Flags for dpmerge's commands on this folder. Paths start from here.\n"
 _GOALS = {"epsilon", "accuracy", "hit_rate"}
 
@@ -143,8 +143,8 @@ def _check_trust(file: Path, values: Mapping[str, Any], trusting: bool) -> None:
     new = {line: mark for line, mark in _marks(file, values).items() if not mark.exists()}
     if new and not trusting:
         raise InputError(
-            f"{file} names code, a host or a place to write ({'; '.join(new)}). If you know where "
-            "this folder came from, add --trust once."
+            f"{file} names code, a host, a key or a place to write ({'; '.join(new)}). If you know "
+            "where this folder came from, add --trust once."
         )
     for mark in new.values():
         mark.parent.mkdir(exist_ok=True)

@@ -12,7 +12,7 @@ from dpmerge_core.merging.merge import Merge
 from dpmerge_core.portfolio.evidence import sentence
 from dpmerge_core.portfolio.model import Portfolio
 from dpmerge_core.reading.tracking.store import Store
-from dpmerge_core.release import registry
+from dpmerge_core.release import registry, signing
 from dpmerge_core.release.decision import Request
 from dpmerge_core.release.export import Rehearsal, rehearse
 
@@ -27,7 +27,7 @@ def run(args: Namespace) -> int:
         portfolio, merge, args.out, epsilon=args.epsilon, delta=args.delta,
         validation=validation, acknowledge=args.acknowledge, dataset=args.dataset,
         override=args.override, report=not args.no_report, register=args.register,
-        tracking_uri=args.tracking_uri,
+        tracking_uri=args.tracking_uri, assessment=args.assessment, sign=args.sign,
     )  # fmt: skip
     print(f"Certified {figure(release.certified)} at δ = {args.delta:g}")
     paragraph(sentence(release.evidence))
@@ -35,6 +35,10 @@ def run(args: Namespace) -> int:
         alone = figure(release.released_model)
         print(f"The draw picked {release.drawn}. Taken alone, it has {alone}")
     print(f"It is entry {release.entry} in the ledger, under {quoted(release.dataset)}.")
+    if release.approval:
+        print(f"It was approved in entry {release.approval}.")
+    if args.sign:
+        print(f"It is signed with {args.sign.name}, in public/{signing.SIGNATURE}.")
     print(f"Ship {args.out / 'public'}. Keep {args.out / 'internal'} to yourselves.")
     if release.registered:
         print(f"It is {release.registered} in MLflow.")
@@ -52,9 +56,12 @@ def _print_sampling(portfolio: Portfolio, merge: Merge) -> None:
 def _dry_run(args: Namespace, evaluation: Evaluation) -> int:
     if args.register:
         registry.check(Store(args.tracking_uri), args.register)
-    request = Request(args.epsilon, args.dataset, args.acknowledge, args.override)
-    found = rehearse(evaluation, args.out, store.installation(), request)
-    decision = found.decision
+    answers, key = api.answers(args.assessment), args.sign and signing.Key(args.sign)
+    request = Request(
+        args.epsilon, args.dataset, args.acknowledge, args.override, assessment=answers
+    )
+    found = rehearse(evaluation, args.out, store.installation(), request, key)
+    decision, approval = found.decision, found.decision.approval
     if args.json:
         as_json({
             "method": evaluation.merge.method,
@@ -66,6 +73,12 @@ def _dry_run(args: Namespace, evaluation: Evaluation) -> int:
                 "fits": not decision.spending.over_budget,
                 "message": decision.spending.sentence,
             },
+            "approval": {
+                "entry": approval.granted and approval.granted[0],
+                "needed": bool(approval.needed),
+                "changes": approval.changes,
+                "message": approval.sentence,
+            },
             "blocking": found.blocking,
             "warnings": [vars(warning) for warning in decision.warnings],
         })  # fmt: skip
@@ -73,6 +86,7 @@ def _dry_run(args: Namespace, evaluation: Evaluation) -> int:
         print("A dry run: nothing is drawn, written or charged.")
         titled("The certificate would state", _certificate(found))
         titled("The charge", [decision.spending.sentence])
+        titled("The approval", [approval.sentence] * bool(approval.granted))
         titled("public/ would hold", [", ".join(found.files)] * bool(found.files))
         titled(
             "Warnings", (w.message for w in decision.warnings if w.message not in found.blocking)

@@ -1,13 +1,19 @@
 """What `dpmerge ledger …` does and prints."""
 
 import json
+import os
 import sys
 import textwrap
 from argparse import Namespace
+from pathlib import Path
 
+from dpmerge_core.cli.printing import paragraph
+from dpmerge_core.common.display import listing, quoted
+from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.ledger import Entry
-from dpmerge_core.ledger import commands, log, planning, store
+from dpmerge_core.ledger import commands, log, planning, store, transfer
 from dpmerge_core.ledger.dataset import Dataset
+from dpmerge_core.release import ledger_head, signing
 
 
 def register(args: Namespace) -> int:
@@ -34,6 +40,19 @@ def register(args: Namespace) -> int:
 
 def add_part(args: Namespace) -> int:
     return _entered(commands.add_parts(store.installation(), args.dataset, args.parts))
+
+
+def require_approval(args: Namespace) -> int:
+    before = (ledger := store.installation()).read()
+    entry = commands.require_approval(
+        ledger, args.dataset, required=not args.off, reason=args.reason
+    )
+    if before.names and not before.find(args.dataset):
+        paragraph(
+            f"{quoted(entry.body.dataset)} is a new name, so this does not cover "
+            f"{listing(map(quoted, before.names), 12)}."
+        )
+    return _entered(entry)
 
 
 def add(args: Namespace) -> int:
@@ -93,8 +112,9 @@ def show(args: Namespace) -> int:
     else:
         for dataset in datasets:
             _print_standing(dataset)
-            for number, time, kind, what, share, _ in log.rows(dataset):
-                print(f"  {number:>4}  {time[:10]}  {kind:<10} {share:>6}  {what}")
+            for number, time, kind, what, share, _, by in log.rows(dataset):
+                author = f"  [{by}]" * bool(by)
+                print(f"  {number:>4}  {time[:10]}  {kind:<10} {share:>6}  {what}{author}")
         if not datasets:
             print(
                 "The ledger is empty. Exports are recorded by themselves; `dpmerge ledger "
@@ -104,15 +124,56 @@ def show(args: Namespace) -> int:
 
 
 def verify(args: Namespace) -> int:
+    if args.public_key and not args.head:
+        raise InputError("--public-key goes with --head FILE, as `dpmerge ledger sign` wrote it.")
+    if args.head and not args.public_key and os.path.exists(args.head):
+        raise InputError(f"{args.head}: a signed head needs its signer's --public-key.")
+    head = ledger_head.read(Path(args.head), args.public_key) if args.public_key else None
     try:
-        entries = store.installation().verify(args.head)
+        entries = store.installation().verify(head.hash if head else args.head)
     except store.Broken as error:
         print(f"dpmerge: {error}", file=sys.stderr)
         return 1
     print(f"The chain of {len(entries):,} entries holds.")
-    if entries:
+    if head:
+        print(f"Up to entry {head.entry}, it is what this key's holder signed on {head.time[:10]}.")
+    elif entries:
         print(f"Keep its last hash elsewhere, and pass it as --head next time: {entries[-1].hash}")
     return 0
+
+
+def sign(args: Namespace) -> int:
+    head = ledger_head.sign(store.installation(), signing.Key(args.key), args.out)
+    signature = ledger_head.signature_of(args.out)
+    print(f"Signed the chain up to entry {head.entry}. Keep {args.out} and {signature} elsewhere.")
+    return 0
+
+
+def backup(args: Namespace) -> int:
+    count = transfer.backup(store.installation(), args.file)
+    print(f"Wrote {_entries(count)} to {args.file}. It holds hashes of seeds, so keep it private.")
+    return 0
+
+
+def restore(args: Namespace) -> int:
+    count = transfer.restore(ledger := store.installation(), args.file)
+    print(f"Restored {_entries(count)} to {ledger.place}.")
+    print("Record again whatever was released or decided since that backup.")
+    return 0
+
+
+def bring_in(args: Namespace) -> int:
+    before = len((ledger := store.installation()).read().entries)
+    count = transfer.bring_in(ledger, args.file)
+    print(f"Imported {_entries(count)} into {ledger.place}.")
+    for dataset in ledger.read().datasets.values():
+        if any(entry.number > before for entry in dataset.entries):
+            _print_standing(dataset)
+    return 0
+
+
+def _entries(count: int) -> str:
+    return f"{count:,} {'entry' if count == 1 else 'entries'}"
 
 
 def _entered(entry: Entry) -> int:

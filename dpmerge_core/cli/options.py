@@ -39,6 +39,9 @@ def build_parser() -> argparse.ArgumentParser:
     app.add_argument("--port", type=int, help="default: 8501")
     app.add_argument("--epsilon", type=float, help="the target to start with")
 
+    serve = commands.add_parser("serve", help="run the dashboard for a team, with sign-in")
+    serve.add_argument("--config", type=Path, required=True, metavar="team.toml")
+
     demo = commands.add_parser("demo", help="write the demo's files, as templates for your own")
     demo.add_argument("folder", type=Path, metavar="DIR")
     demo.add_argument(
@@ -77,7 +80,8 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument(
         "--acknowledge", action="append", default=[],
         choices=["stepwise-only", "over-target-draw", "poisson-sampling", "other-dataset",
-                 "changed-metadata", "same-run", "too_little_noise", "private-preprocessing"],
+                 "changed-metadata", "same-run", "too_little_noise", "private-preprocessing",
+                 "actions-done"],
         help="accept a caveat; it is written to the record",
     )  # fmt: skip
 
@@ -85,25 +89,33 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument(
         "--override", metavar="REASON", help="go over the budget; the reason is recorded"
     )
+    export.add_argument("--sign", type=Path, metavar="KEY.pem", help="sign all of public/")
+
+    signoff = commands.add_parser("signoff", parents=[merge], help="record a decision on a merge")
+    signoff.add_argument(
+        "--decision", required=True, type=str.lower,
+        choices=["release", "after-actions", "do-not-release", "consult"],
+    )  # fmt: skip
+    signoff.add_argument("--signatory", required=True, metavar="NAME", help="who decided")
+    signoff.add_argument("--comment", help="their reasons or conditions")
+    signoff.add_argument("--epsilon", type=float, help="the target, for --best")
 
     report = commands.add_parser("report", parents=[merge], help="write a report for a DPIA")
     report.add_argument(
         "--out", type=Path, metavar="FILE", help="ending in .pdf or .docx, or .html for a briefing"
     )
     report.add_argument("--epsilon", type=float, help="the target")
-    report.add_argument(
-        "--assessment",
-        type=Path,
-        metavar="FILE",
-        help="the answers, as the app saves them",
-    )
-    report.add_argument("--dataset", help="its name in the ledger; default: the table's dataset")
+    for one in (signoff, report):
+        one.add_argument("--dataset", help="its name in the ledger; default: the table's dataset")
 
     report.add_argument(
         "--audit", action="store_true", help="run the default audit, and include it"
     )
     export.add_argument("--no-report", action="store_true", help="leave out internal/report.pdf")
-    for one in (export, report):
+    for one in (export, signoff, report):
+        one.add_argument(
+            "--assessment", type=Path, metavar="FILE", help="the answers, as the app saves them"
+        )
         one.add_argument(
             "--best", action="store_true", help="the best merge within --epsilon, with no --weights"
         )
@@ -131,6 +143,10 @@ def build_parser() -> argparse.ArgumentParser:
         "verify", help="recompute an export's epsilon and check its hashes"
     )
     verify.add_argument("folder", type=Path, metavar="DIR")
+    verify.add_argument(
+        "--public-key", type=Path, metavar="PUB.pem", help="also check who signed it"
+    )
+    verify.add_argument("--json", action="store_true", help="print JSON")
     return parser
 
 
@@ -227,6 +243,11 @@ def _ledger(parser: argparse.ArgumentParser) -> None:
     part.add_argument("dataset", metavar="DATASET")
     part.add_argument("parts", nargs="+", metavar="PART")
 
+    approval = actions.add_parser("require-approval", help="refuse exports that nobody approved")
+    approval.add_argument("dataset", metavar="DATASET")
+    approval.add_argument("--off", action="store_true", help="stop requiring it")
+    approval.add_argument("--reason", help="needed with --off")
+
     check = actions.add_parser("check", parents=[named], help="say whether a planned run fits")
     check.add_argument("--json", action="store_true", help="print JSON")
     add = actions.add_parser(
@@ -258,4 +279,20 @@ def _ledger(parser: argparse.ArgumentParser) -> None:
     form.add_argument("--csv", action="store_true", help="print the log as CSV")
 
     verify = actions.add_parser("verify", help="check the chain of entries")
-    verify.add_argument("--head", metavar="HASH", help="an entry's hash that you kept elsewhere")
+    verify.add_argument(
+        "--head", metavar="HASH|FILE", help="an entry's hash that you kept, or a signed head"
+    )
+    verify.add_argument("--public-key", type=Path, metavar="PUB.pem", help="for a signed head")
+
+    sign = actions.add_parser("sign", help="sign the ledger's head, to keep elsewhere")
+    sign.add_argument("key", type=Path, metavar="KEY.pem")
+    sign.add_argument("--out", type=Path, required=True, metavar="FILE", help="such as head.json")
+
+    for name, function, words in (
+        ("backup", "backup", "write the whole ledger to a new SQLite file"),
+        ("restore", "restore", "fill an empty ledger from a backup"),
+        ("import", "bring_in", "add the entries of a SQLite ledger to this one"),
+    ):
+        transfer = actions.add_parser(name, help=words)
+        transfer.add_argument("file", type=Path, metavar="FILE")
+        transfer.set_defaults(action=function)

@@ -10,7 +10,7 @@ FORMAT = "dpmerge-assessment"
 FORMAT_VERSION = 1
 LONGEST_ANSWER, MOST_ROWS = 20_000, 200
 Text = Annotated[str, Field(max_length=LONGEST_ANSWER)]
-Number = Annotated[float, Field(ge=0, le=1e15)]
+Number = Annotated[float, Field(ge=0, le=1e15, allow_inf_nan=False)]
 
 
 @dataclass

@@ -51,6 +51,9 @@ class Receipt(Stored):
 class _Body(Stored):
     time: str = Field(default_factory=now)
     dataset: str
+    by: str | None = None  # Version 1 names nobody.
+    signed_in: bool = False  # whether a team's server knew `by` from their sign-in
+    origin: str | None = None  # its hash in the ledger that it was imported from
 
 
 class BudgetEntry(_Body):
@@ -103,9 +106,57 @@ class ExportEntry(_Body):
     receipts: tuple[Receipt, ...] = ()
     released_outcome: int = 0  # of the charge
     models: str = ""  # what was released, in words
+    approval: int | None = None  # the entry of the decision that it rests on
 
 
-Body = BudgetEntry | PartsEntry | CorrectionEntry | TrainingEntry | OutsideEntry | ExportEntry
+class PolicyEntry(_Body):
+    kind: Literal["policy"] = "policy"
+    needs_approval: bool
+    reason: str | None
+
+
+class ProposedModel(Stored):
+    name: str
+    fingerprint: str | None  # None for a row of metadata alone
+    weight: float
+
+    @property
+    def identity(self) -> str:
+        return self.fingerprint or f"named {self.name}"
+
+
+class Proposal(Stored):
+    method: Literal["lc", "rs", "single"]
+    inputs: tuple[ProposedModel, ...]
+    described: str  # the merge, in words
+    figure: str  # as it was shown: ε, δ and the unit
+    answers: dict[str, str]  # by question or table, a hash of what was given
+
+
+class ProposalEntry(_Body):
+    kind: Literal["proposal"] = "proposal"
+    project: str
+    proposal: Proposal
+    comment: str = ""
+
+
+CONDITIONAL = "Release once the actions are done"
+PERMITTING = ("Release", CONDITIONAL)
+DECISIONS = (*PERMITTING, "Do not release", "Consult the supervisory authority")
+
+
+class DecisionEntry(_Body):
+    kind: Literal["decision"] = "decision"
+    proposal: Proposal
+    decision: str  # one of DECISIONS. Any other stops an export.
+    signatory: str
+    comment: str = ""
+
+
+Body = (
+    BudgetEntry | PartsEntry | CorrectionEntry | TrainingEntry | OutsideEntry | ExportEntry
+    | PolicyEntry | ProposalEntry | DecisionEntry
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -114,6 +165,21 @@ class Entry:
     hash: str
     body: Body
     text: str  # the body as it was hashed
+
+    @property
+    def origin(self) -> str:
+        """The same in every ledger that it is imported into."""
+        return self.body.origin or self.hash
+
+
+class Head(Stored):
+    """What `ledger sign` writes."""
+
+    format: Literal["dpmerge-ledger-head"] = "dpmerge-ledger-head"
+    format_version: Literal[1] = 1
+    time: str = Field(default_factory=now)
+    entry: int
+    hash: str
 
 
 class Draw(Stored):
@@ -124,6 +190,7 @@ class Draw(Stored):
     inputs: tuple[str, ...]  # fingerprints, and the keys of certificates' runs
     first: bool  # whether no earlier draw was among these models
     earlier: tuple[str, ...] = ()  # the requests of those that were
+    salt: str = ""  # tells two ledgers' draws apart, even with one time and one result
 
 
 class Released(Stored):

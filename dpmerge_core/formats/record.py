@@ -6,7 +6,7 @@ import pydantic
 from pydantic import Field
 
 from dpmerge_core.common.errors import Notice
-from dpmerge_core.formats.ledger import now
+from dpmerge_core.formats.ledger import DecisionEntry, now
 from dpmerge_core.formats.stored import Stored
 
 
@@ -20,6 +20,10 @@ class LedgerLink(Stored):
     entry: int
     hash: str
     override: str | None
+
+
+class RecordedApproval(DecisionEntry):
+    entry: int
 
 
 class Record(Stored):
@@ -36,3 +40,4 @@ class Record(Stored):
     request: str
     drawn: str | None
     ledger: LedgerLink
+    approval: RecordedApproval | None = None

@@ -108,6 +108,7 @@ class State:
     presenting: bool = False
     dataset: str | None = None  # in the ledger, where the user chose another than the table's
     plan: dict[str, str] = field(default_factory=dict)  # the Plan page's inputs, as typed
+    sign_off: dict[str, str] = field(default_factory=dict)  # typed, and not yet in the ledger
 
     @property
     def assessment(self) -> Assessment:

@@ -39,7 +39,7 @@ def promise(dataset: Dataset) -> str:
 
 def room(dataset: Dataset) -> str:
     if dataset.budget is None:
-        return "Anything: without a budget, nothing is refused."
+        return "Anything: without a budget, spending has no limit."
     left = {part: epsilon_left(account) for part, account in dataset.accounts.items()}
     free = "Any merge of steps that are already paid for is free."
     if not any(left.values()):

@@ -16,6 +16,7 @@ from dpmerge_core.formats.ledger import (
     Entry,
     OutsideEntry,
     PartsEntry,
+    PolicyEntry,
     TrainingEntry,
 )
 from dpmerge_core.formats.runs import StoredRun
@@ -142,6 +143,23 @@ def add_parts(ledger: Ledger, dataset: str, parts: Sequence[str]) -> Entry:
         return writer.append(PartsEntry(dataset=found.name, parts=new))
 
 
+def require_approval(
+    ledger: Ledger, dataset: str, *, required: bool = True, reason: str | None = None
+) -> Entry:
+    dataset, reason = clean(dataset, "The dataset's name"), reason or None
+    with ledger.writing() as writer:
+        found = writer.state.find(dataset) if required else known(writer.state, dataset)
+        last = [one for one in found.entries if one.body.kind == "policy"] if found else []
+        # A pipeline may run the same command again.
+        if found and last and found.needs_approval == required:
+            return last[-1]
+        if not (required or reason):
+            raise InputError("To stop requiring approval, give a reason.")
+        reason = reason and clean(reason, "The reason", 2000)
+        name = found.name if found else dataset
+        return writer.append(PolicyEntry(dataset=name, needs_approval=required, reason=reason))
+
+
 def add_outside(
     ledger: Ledger,
     dataset: str,
@@ -182,8 +200,8 @@ def correct(ledger: Ledger, number: int, *, reason: str, void: bool = False) -> 
             raise InputError(f"The ledger has no entry {number}. `dpmerge ledger show` lists them.")
         if void and not isinstance(entry.body, OutsideEntry | TrainingEntry):
             raise InputError(
-                f"Entry {number} cannot be withdrawn: an export has happened, and a budget is "
-                "changed by registering it again. Add a note to it instead."
+                f"Entry {number} cannot be withdrawn: an export has happened, and a budget, a "
+                "rule or a decision gives way only to a new one. Add a note to it instead."
             )
         name, reason = entry.body.dataset, clean(reason, "The reason", 2000)
         return writer.append(

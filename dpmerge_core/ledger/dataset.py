@@ -13,10 +13,13 @@ from dpmerge_core.formats.ledger import (
     Budget,
     BudgetEntry,
     CorrectionEntry,
+    DecisionEntry,
     Entry,
     ExportEntry,
     OutsideEntry,
     PartsEntry,
+    PolicyEntry,
+    ProposalEntry,
     Receipt,
     TrainingEntry,
 )
@@ -48,6 +51,8 @@ class Dataset:
     checkpoints: set[str] = field(default_factory=set)  # that were released, or were ancestors
     voided: set[int] = field(default_factory=set)
     registered_at: int = 0
+    needs_approval: bool = False
+    unreleased_checkpoints: set[str] = field(default_factory=set)  # logged, proposed or decided on
 
     def copy(self) -> Self:
         twin = type(self)(**{name: copy.copy(value) for name, value in vars(self).items()})
@@ -76,6 +81,15 @@ class Dataset:
             case ExportEntry():
                 self._charge(entry.number, Charge.of(body.charge))
                 self._export(entry.number, body)
+            case PolicyEntry():
+                self.needs_approval = body.needs_approval
+            case TrainingEntry():
+                self.unreleased_checkpoints.add(body.fingerprint)
+            case ProposalEntry() | DecisionEntry():
+                self.unreleased_checkpoints.update(one.identity for one in body.proposal.inputs)
+
+    def knows_any(self, fingerprints: set[str]) -> bool:
+        return bool(fingerprints & self.checkpoints or fingerprints & self.unreleased_checkpoints)
 
     def _export(self, number: int, body: ExportEntry) -> None:
         self.exports[body.request] = (*self.exports.get(body.request, ()), (number, body))

@@ -12,9 +12,12 @@ from dpmerge_core.formats.ledger import (
     Body,
     BudgetEntry,
     CorrectionEntry,
+    DecisionEntry,
     ExportEntry,
     OutsideEntry,
     PartsEntry,
+    PolicyEntry,
+    ProposalEntry,
     TrainingEntry,
 )
 from dpmerge_core.ledger.budget import Account
@@ -22,7 +25,7 @@ from dpmerge_core.ledger.charges import ALL_PARTS
 from dpmerge_core.ledger.dataset import Dataset
 from dpmerge_core.portfolio.describing import describe_run
 
-COLUMNS = ("entry", "time", "kind", "what", "cap used", "hash")
+COLUMNS = ("entry", "time", "kind", "what", "cap used", "hash", "by")
 _METHODS = {"lc": "An average", "rs": "A random pick", "single": "One model"}
 
 
@@ -36,11 +39,12 @@ def standing(dataset: Dataset) -> list[str]:
     lines = [f"{count:,} release{'s are' if count != 1 else ' is'} recorded."]
     if budget is None:
         lines.append(
-            "No budget is registered, so nothing is refused, and there is no guarantee for "
+            "No budget is registered, so spending has no limit, and there is no guarantee for "
             "the total."
         )
     else:
         lines.append(f"The budget is ε {budget.epsilon:g} at δ = {delta:g}, for one {budget.unit}.")
+    lines += ["Each export needs an approval."] * dataset.needs_approval
     earlier = bool(budget and (budget.earlier_epsilon or budget.earlier_delta))
     if budget and earlier:
         lines.append(
@@ -109,7 +113,7 @@ def _taken_for_a_person(dataset: Dataset) -> list[int]:
     return [number for number in outside if number not in dataset.groups]
 
 
-def _what(body: Body) -> str:
+def what(body: Body) -> str:
     match body:
         case BudgetEntry(budget=budget, reason=reason):
             words = f"ε {budget.epsilon:g} at δ = {budget.delta:g} for one {budget.unit}"
@@ -118,7 +122,8 @@ def _what(body: Body) -> str:
             figure = f"certified ε {show_epsilon(body.certified)} at δ = {body.delta:g}"
             free = "" if any(body.charge.outcomes) else ", with no new steps"
             override = f". Over budget: {body.override}" if body.override else ""
-            return f"{body.models or _METHODS[body.method]}, {figure}{free}{override}"
+            approved = f", approved in entry {body.approval}" if body.approval else ""
+            return f"{body.models or _METHODS[body.method]}, {figure}{free}{approved}{override}"
         case OutsideEntry():
             return f"{body.note} ({describe_run(body.revealed[0].run())})"
         case TrainingEntry():
@@ -128,18 +133,26 @@ def _what(body: Body) -> str:
         case CorrectionEntry():
             doing = "Withdraws" if body.void else "A note on"
             return f"{doing} entry {body.corrects}. Reason: {body.reason}"
+        case PolicyEntry():
+            words = f"Exports {'need' if body.needs_approval else 'no longer need'} approval"
+            return words + f". Reason: {body.reason}" * bool(body.reason)
+        case ProposalEntry() | DecisionEntry():
+            who = f"{body.decision}, by {body.signatory}: " if body.kind == "decision" else ""
+            comment = f". Comment: {body.comment}" * bool(body.comment)
+            return f"{who}{body.proposal.described}, {body.proposal.figure}{comment}"
 
 
-def rows(dataset: Dataset) -> list[tuple[int, str, str, str, str, str]]:
+def rows(dataset: Dataset) -> list[tuple[int, str, str, str, str, str, str]]:
     """Under COLUMNS."""
     return [
         (
             entry.number,
             entry.body.time,
             entry.body.kind + " (withdrawn)" * (entry.number in dataset.voided),
-            _what(entry.body),
+            what(entry.body),
             show_spent(dataset.shares[entry.number]) if entry.number in dataset.shares else "",
             entry.hash,
+            (entry.body.by or "") + " (signed in)" * entry.body.signed_in,
         )
         for entry in dataset.entries
     ]
@@ -163,6 +176,7 @@ def _dataset_json(dataset: Dataset) -> dict[str, Any]:
     return {
         "name": dataset.name,
         "budget": dataset.budget and asdict(dataset.budget),
+        "needs_approval": dataset.needs_approval,
         "parts": [
             {
                 "name": part or None,

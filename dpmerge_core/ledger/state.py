@@ -8,10 +8,12 @@ from typing import Self
 from dpmerge_core.formats.ledger import (
     CountedEpsilon,
     Credit,
+    DecisionEntry,
     Draw,
     Entry,
     ExportEntry,
     Fact,
+    ProposalEntry,
     Released,
     Seed,
 )
@@ -33,6 +35,14 @@ class LedgerState:
     epsilons: dict[str, tuple[CountedEpsilon, ...]] = field(default_factory=dict)
     # What went into each certificate key and each average: fingerprints, and keys.
     sources: dict[str, frozenset[str]] = field(default_factory=dict)
+    # Each comes with its entry's number.
+    proposals: list[tuple[int, ProposalEntry]] = field(default_factory=list)
+    decisions: list[tuple[int, DecisionEntry]] = field(default_factory=list)
+    shared: bool = False  # whether it is an organisation's
+
+    def accepts(self, approval: DecisionEntry) -> bool:
+        """Anyone can type a name, so an organisation counts only approvers who signed in."""
+        return approval.signed_in or not self.shared
 
     def find(self, name: str) -> Dataset | None:
         return self.datasets.get(name_key(name))
@@ -66,6 +76,10 @@ class LedgerState:
                 state._add_sources(
                     (run.key for run in entry.body.revealed), entry.body.fingerprints
                 )
+            elif isinstance(entry.body, ProposalEntry):
+                state.proposals.append((entry.number, entry.body))
+            elif isinstance(entry.body, DecisionEntry):
+                state.decisions.append((entry.number, entry.body))
         for fact in facts:
             state._note(fact)
         return state

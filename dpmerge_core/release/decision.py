@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from dpmerge_core.accounting.figures import EpsilonBounds, or_infinity
 from dpmerge_core.accounting.guarantee import Guarantee
 from dpmerge_core.common.display import listing, show_epsilon, show_share
 from dpmerge_core.common.errors import InputError, Notice, Refused
+from dpmerge_core.formats.assessment import Assessment
+from dpmerge_core.formats.ledger import Proposal
 from dpmerge_core.ledger.state import LedgerState
 from dpmerge_core.merging.certified import certified_figure, own_figure
 from dpmerge_core.merging.evaluation import STEPWISE_CAVEAT, Evaluation, evaluate
@@ -16,10 +18,13 @@ from dpmerge_core.merging.merge import Merge, merge_of
 from dpmerge_core.merging.outcomes import Outcome, guarantee_of
 from dpmerge_core.portfolio import fitting, noise_check
 from dpmerge_core.portfolio.model import NoiseCheck
-from dpmerge_core.release import draws, earlier, reused_seeds, serving
+from dpmerge_core.release import approval, draws, earlier, reused_seeds, serving
+from dpmerge_core.release.approval import Approval
+from dpmerge_core.release.assessment import counts_tuning
 from dpmerge_core.release.draws import DrawStanding
+from dpmerge_core.release.proposal import proposal_of
 from dpmerge_core.release.serving import Bundle
-from dpmerge_core.release.spending import Spending, spending
+from dpmerge_core.release.spending import Spending, dataset_name, spending
 from dpmerge_core.steps import union
 
 
@@ -32,8 +37,10 @@ class Request:
     acknowledged: Collection[str] = ()
     override: str | None = None  # the reason for going over the budget
     all_in: bool = False  # the policy counts the choice among the models
+    assessment: Assessment = field(default_factory=Assessment, compare=False)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "all_in", self.all_in or counts_tuning(self.assessment))
         if self.target is not None and not 0 <= self.target < math.inf:
             raise InputError(f"The target epsilon is {self.target:g}. Give 0 or more, such as 1.")
 
@@ -48,6 +55,7 @@ class Obstacles:
     # An assumption that the app asks the user to confirm. Elsewhere it is recorded as assumed.
     optional: tuple[Notice, ...] = ()
     choices: tuple[Notice, ...] = ()  # files that ship only if they are acknowledged
+    unapproved: str | None = None  # gives way only to a decision
 
 
 def only_one_of(names: Sequence[str]) -> str:
@@ -116,6 +124,21 @@ class Decision:
         return guarantee_of({shipped or worst: 1.0}, self.proposed.delta)
 
     @cached_property
+    def guarantee_to_sign(self) -> Guarantee | None:
+        """What `to_sign` is computed from. None where it is not finite."""
+        if not self.to_sign.finite:
+            return None
+        if not self.request.all_in:
+            return self.guarantee()
+        everything = union(model.steps for model in self.proposed.portfolio.models)
+        return Guarantee((everything,), (1.0,), self.proposed.delta)
+
+    @cached_property
+    def confirmed(self) -> EpsilonBounds:
+        """`to_sign`, confirmed by dp-accounting as a certificate's figure is."""
+        return self.guarantee_to_sign.figure() if self.guarantee_to_sign else self.to_sign
+
+    @cached_property
     def evaluation(self) -> Evaluation:
         """The evaluation as users get it."""
         warnings = [*self.proposed.warnings, *self._changed_metadata]
@@ -138,6 +161,24 @@ class Decision:
             return None, None
         return earlier.releases(self.proposed, self.possible, self.ledger)
 
+    # The approval
+
+    @cached_property
+    def dataset(self) -> str:
+        return dataset_name(self.proposed.portfolio, self.ledger, self.request.dataset)
+
+    @cached_property
+    def proposal(self) -> Proposal:
+        """Its figure is the one from before its own draw, which therefore reopens nothing."""
+        before = replace(self, draw=replace(self.draw, drawn=None)) if self.draw.drawn else self
+        return proposal_of(self.proposed, before.confirmed, self.request.assessment)
+
+    @cached_property
+    def approval(self) -> Approval:
+        return approval.standing(
+            self.proposed, self.ledger, self.dataset, self.request.assessment, lambda: self.proposal
+        )
+
     # The charge
 
     @cached_property
@@ -158,7 +199,10 @@ class Decision:
     def warnings(self) -> tuple[Notice, ...]:
         """The evaluation's, and those about the charge and the files."""
         files = (one for bundle in self.bundles.values() for one in bundle.warnings)
-        found = (self.understated, *self.evaluation.warnings, *self.spending.warnings, *files)
+        found = (
+            self.understated, self.approval.warning, *self.evaluation.warnings,
+            *self.spending.warnings, *files,
+        )  # fmt: skip
         return tuple(dict.fromkeys(filter(None, found)))
 
     @cached_property
@@ -181,17 +225,18 @@ class Decision:
         refusal = self._unbounded() or self._over_target() or self._earlier_releases[0] or same_seed
         required = [self._stepwise_only(), self._over_target_draw(), spent.dataset_typo_warning]
         required += [*self._changed_metadata, same_run, *self._too_little_noise()]
+        required.append(self.approval.condition)
         asked = (one.message for one in self.proposed.warnings if one.code == fitting.OPEN)
         return Obstacles(
             refusal or next(asked, None), spent.over_budget, tuple(filter(None, required)),
-            self._assumed_sampling(), serving.choices(self.bundles.values()),
+            self._assumed_sampling(), serving.choices(self.bundles.values()), self.approval.stop,
         )  # fmt: skip
 
     @property
     def blocking(self) -> list[str]:
         """Each obstacle that the request does not clear."""
         obstacles, request = self.obstacles, self.request
-        found = [obstacles.refusal] if obstacles.refusal else []
+        found = list(filter(None, [obstacles.refusal, obstacles.unapproved]))
         if obstacles.over_budget and not (request.override or "").strip():
             lines = [f"{obstacles.over_budget} To go ahead, give a reason with --override."]
             found.append("\n".join([*lines, *(one.message for one in self.spending.warnings)]))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -75,6 +76,7 @@ def made(
         inputs=tuple(sorted(inputs)),
         first=not before.others,
         earlier=before.others,
+        salt=secrets.token_hex(8),
     )
 
 

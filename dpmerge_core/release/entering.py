@@ -55,6 +55,10 @@ def _revealed(shipped: Outcome, keys: Keys) -> tuple[StoredRun, ...]:
     return tuple(StoredRun.of(run, keys[run.key]) for run in shipped.steps)
 
 
+def _approval(decision: Decision) -> int | None:
+    return granted[0] if (granted := decision.approval.granted) else None
+
+
 def _retried(decision: Decision, shipped: Outcome) -> tuple[Entry, Keys] | None:
     """An earlier entry for this very certificate, where nothing more is owed."""
     evaluation, spent = decision.proposed, decision.spending
@@ -64,10 +68,11 @@ def _retried(decision: Decision, shipped: Outcome) -> tuple[Entry, Keys] | None:
     stated = decision.guarantee(shipped).figure().epsilon, evaluation.delta
     for number, body in spent.dataset.exports.get(request, ()):
         entry = next(one for one in spent.dataset.entries if one.number == number)
-        keys = _keys(decision, body.salt or entry.hash)
+        keys = _keys(decision, body.salt or entry.origin)
         same_runs = set(body.revealed) == set(_revealed(shipped, keys))
         same_runs |= repeats_version_1(body, evaluation.portfolio, shipped, spent.parts)
-        if same_runs and (body.certified, body.delta) == stated:
+        same_approval = _approval(decision) in (None, body.approval)
+        if same_runs and same_approval and (body.certified, body.delta) == stated:
             return entry, keys
     return None
 
@@ -96,6 +101,7 @@ def _appended(writer: Writer, decision: Decision, shipped: Outcome) -> tuple[Ent
         receipts=receipts.receipts_for(spent.unpaid[shipped], released, spent.parts, keys),
         released_outcome=list(spent.unpaid).index(shipped),
         models=evaluation.merge.describe(portfolio),
+        approval=_approval(decision),
     )
     return writer.append(body), keys
 

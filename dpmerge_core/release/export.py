@@ -11,15 +11,16 @@ from dpmerge_core.accounting.guarantee import Guarantee
 from dpmerge_core.common import storage
 from dpmerge_core.common.display import round_up, show_epsilon
 from dpmerge_core.common.errors import InputError, Notice, Refused
-from dpmerge_core.formats import certificate
+from dpmerge_core.formats import assessment, certificate
 from dpmerge_core.formats.certificate import Certificate, StatedEpsilon
 from dpmerge_core.formats.stored import Stored
+from dpmerge_core.ledger import transfer
 from dpmerge_core.ledger.store import Ledger
 from dpmerge_core.merging.evaluation import Evaluation
 from dpmerge_core.merging.outcomes import Outcome
 from dpmerge_core.portfolio import fitting, seeds
 from dpmerge_core.reading.checkpoints import shards
-from dpmerge_core.release import card, draws, entering, folder, weights
+from dpmerge_core.release import card, draws, entering, folder, signing, weights
 from dpmerge_core.release.decision import Decision, Request, decide
 from dpmerge_core.release.record import record_of
 from dpmerge_core.steps import Evidence
@@ -40,6 +41,7 @@ class Release:
         evidence: How the least well known of its runs is known.
         threshold: For two classes, the probability of the second above which it is said.
         registered: Its address in MLflow, if it was registered.
+        approval: The ledger's entry of the decision that approved it, if one did.
     """
 
     folder: Path
@@ -52,10 +54,18 @@ class Release:
     evidence: Evidence
     threshold: float | None = None
     registered: str | None = None
+    approval: int | None = None
 
 
-def export(evaluation: Evaluation, out: Path, ledger: Ledger, request: Request) -> Release:
+def export(
+    evaluation: Evaluation,
+    out: Path,
+    ledger: Ledger,
+    request: Request,
+    key: signing.Key | None = None,
+) -> Release:
     # 1. All that can refuse, or fail on the inputs, comes before anything is charged.
+    transfer.check_imported(ledger)
     decision = decide(evaluation, ledger.read(), request)
     decision.check()
     _check_second_opinion(decision)
@@ -85,14 +95,20 @@ def export(evaluation: Evaluation, out: Path, ledger: Ledger, request: Request) 
             _write_json(scratch / "public" / "certificate.json", stated)
             text = card.model_card(stated, bundle.serving)
             (scratch / "public" / "README.md").write_text(text, encoding="utf-8")
-            _write_json(
-                scratch / "internal" / "record.json", record_of(decision, entry, shipped, hashes)
-            )
+            if key:
+                key.sign(scratch / "public", scratch / "public" / signing.SIGNATURE)
+            answers = _write_answers(scratch, request)
+            named = {"--assessment": answers and out / answers, "--sign": key.path if key else None}
+            record = record_of(decision, entry, shipped, hashes, named)
+            _write_json(scratch / "internal" / "record.json", record)
+            written = [file.name for file in (scratch / "public").iterdir()]
             folder.publish(scratch, out)
+            unsigned = signing.left_out(out / "public", written) if key else []
     figures = guarantee.figure(), guarantee.own_figure()
     return Release(
-        out, *figures, drawn, decision.warnings, entry.number, entry.body.dataset, stated.evidence,
-        bundle.serving.threshold,
+        out, *figures, drawn, (*unsigned, *decision.warnings), entry.number, entry.body.dataset,
+        stated.evidence, bundle.serving.threshold,
+        approval=record.approval.entry if record.approval else None,
     )  # fmt: skip
 
 
@@ -107,13 +123,18 @@ class Rehearsal:
 
 
 def rehearse(
-    evaluation: Evaluation, out: Path | None, ledger: Ledger, request: Request
+    evaluation: Evaluation,
+    out: Path | None,
+    ledger: Ledger,
+    request: Request,
+    key: signing.Key | None = None,
 ) -> Rehearsal:
     """It draws nothing, and writes no file and no entry."""
     decision = decide(evaluation, ledger.read(), request)
     blocking = list(decision.blocking)
     _input_hashes(evaluation)
     try:
+        transfer.check_imported(ledger)
         if not decision.obstacles.refusal:
             _check_second_opinion(decision)
         if out:
@@ -128,9 +149,10 @@ def rehearse(
     if not guarantees[worst].own_figure().finite:
         return Rehearsal(decision, None, (), tuple(blocking))
     runs = dict.fromkeys(run.key for outcome in evaluation.outcomes for run in outcome.steps)
-    keys = {key: f"{at:032x}" for at, key in enumerate(runs)}
+    keys = {run: f"{at:032x}" for at, run in enumerate(runs)}
     stated = _certificate(decision, guarantees[worst], keys, {})
     files = (*weights.names(decision.bundles[worst]), "certificate.json", "README.md")
+    files += (signing.SIGNATURE,) * bool(key)
     return Rehearsal(decision, stated, files, tuple(blocking))
 
 
@@ -201,6 +223,15 @@ def _had_guessable_seed(decision: Decision) -> bool:
     models = portfolio.with_ancestors(m for one in decision.proposed.outcomes for m in one.models)
     notices = (n for m in (*models, *portfolio.of_their_runs(models)) for n in m.notices)
     return any(notice.code == seeds.GUESSABLE for notice in notices)
+
+
+def _write_answers(scratch: Path, request: Request) -> Path | None:
+    """The ledger has only their hashes."""
+    if request.assessment == assessment.Assessment():
+        return None
+    (scratch / "internal").mkdir()
+    (scratch / folder.ANSWERS).write_text(assessment.to_json(request.assessment), encoding="utf-8")
+    return folder.ANSWERS
 
 
 def _write_json(path: Path, document: Stored) -> None:

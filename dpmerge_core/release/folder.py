@@ -11,7 +11,9 @@ from filelock import FileLock
 
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.common.storage import PARTIAL
-from dpmerge_core.release import serving
+from dpmerge_core.release import serving, signing
+
+ANSWERS = Path("internal", "assessment.json")
 
 
 @contextmanager
@@ -75,7 +77,7 @@ def publish(scratch: Path, out: Path) -> None:
             (scratch / name).rename(out / name)
             continue
         # What an earlier try shipped, this one may hold back.
-        for stale in (out / name / file for file in serving.FILES):
-            stale.unlink(missing_ok=True)
+        for stale in (*serving.FILES, signing.SIGNATURE, ANSWERS.name):
+            (out / name / stale).unlink(missing_ok=True)
         for file in (scratch / name).iterdir():
             file.replace(out / name / file.name)

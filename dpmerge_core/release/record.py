@@ -8,7 +8,7 @@ from pathlib import Path
 from dpmerge_core.accounting.figures import json_epsilon
 from dpmerge_core.common.errors import Notice
 from dpmerge_core.formats.ledger import Entry, ExportEntry
-from dpmerge_core.formats.record import LedgerLink, Record, ValidationFile
+from dpmerge_core.formats.record import LedgerLink, Record, RecordedApproval, ValidationFile
 from dpmerge_core.ledger.dataset import UNNAMED
 from dpmerge_core.merging.outcomes import Outcome
 from dpmerge_core.reading.checkpoints import shards
@@ -16,9 +16,14 @@ from dpmerge_core.release.decision import Decision
 
 
 def record_of(
-    decision: Decision, entry: Entry, shipped: Outcome, hashes: Mapping[Path, str]
+    decision: Decision,
+    entry: Entry,
+    shipped: Outcome,
+    hashes: Mapping[Path, str],
+    files: Mapping[str, Path | None],
 ) -> Record:
-    """`hashes` has those of the inputs' files."""
+    """`hashes` has those of the inputs' files, and `files` what further flags name."""
+    granted = decision.approval.granted
     evaluation, body = decision.evaluation, entry.body
     assert isinstance(body, ExportEntry)
     scorer, summary = evaluation.scorer, replace(evaluation, warnings=decision.warnings).to_json()
@@ -40,10 +45,11 @@ def record_of(
         if data
         else None,
         acknowledgements=_accepted(decision),
-        command=_command(decision),
+        command=_command(decision, files),
         request=body.request,
         drawn=shipped.models[0].name if evaluation.is_lottery else None,
         ledger=LedgerLink(entry=entry.number, hash=entry.hash, override=body.override),
+        approval=RecordedApproval(entry=granted[0], **dict(granted[1])) if granted else None,
         **summary,
     )
 
@@ -54,7 +60,7 @@ def _accepted(decision: Decision) -> tuple[Notice, ...]:
     return tuple(notice for notice in asked if notice.code in decision.request.acknowledged)
 
 
-def _command(decision: Decision) -> str:
+def _command(decision: Decision, files: Mapping[str, Path | None]) -> str:
     evaluation, target, dataset = decision.proposed, decision.request.target, decision.spending.name
     portfolio, merge, data = evaluation.portfolio, evaluation.merge, evaluation.scorer.validation
     words = ["dpmerge", "export", str(portfolio.source or "."), "--method", merge.method]
@@ -78,6 +84,8 @@ def _command(decision: Decision) -> str:
         words += ["--model", factory.name]
     if dataset not in (portfolio.dataset, UNNAMED):
         words += ["--dataset", dataset]
+    for flag, file in files.items():
+        words += [flag, str(file)] if file else []
     for notice in _accepted(decision):
         words += ["--acknowledge", notice.code]
     return shlex.join([*words, "--out", "export"])

@@ -83,7 +83,7 @@ def spending(
 ) -> Spending:
     """`drawn` is the result of a stored draw. `dataset` replaces the table's name for it."""
     portfolio, outcomes = evaluation.portfolio, evaluation.outcomes
-    name = _dataset_name(portfolio, ledger, dataset)
+    name = dataset_name(portfolio, ledger, dataset)
     known = ledger.find(name)
     _check_unit(portfolio, known)
     runs = union(outcome.steps for outcome in outcomes)
@@ -176,12 +176,14 @@ def _missing_evidence(
     return [Notice("unlisted_receipt", message)] * bool(files)
 
 
-def _dataset_name(portfolio: Portfolio, ledger: LedgerState, chosen: str | None) -> str:
+def dataset_name(portfolio: Portfolio, ledger: LedgerState, chosen: str | None) -> str:
     stated = ledger.find(portfolio.dataset or "")
-    if chosen and stated and stated.budget and ledger.find(chosen) is not stated:
+    moved = chosen and ledger.find(chosen) is not stated
+    if moved and stated and (stated.budget or stated.needs_approval):
+        rule = "has a budget" if stated.budget else "requires approval"
         raise InputError(
-            f"These models name the dataset {quoted(stated.name)}, which has a budget. They cannot "
-            "be charged to another."
+            f"These models name the dataset {quoted(stated.name)}, which {rule}. They cannot be "
+            "charged to another."
         )
     name = commands.clean(chosen or portfolio.dataset or UNNAMED, "The dataset's name")
     return known.name if (known := ledger.find(name)) else name
@@ -207,6 +209,8 @@ def _dataset_typo_warning(name: str, ledger: LedgerState, models: Sequence[Model
     known = ledger.find(name)
     if known and known.budget:
         return None
+    # A decision can be entered under a misspelt name too, so that alone confirms none.
+    in_use = known and (known.charges or known.needs_approval)
     holders = {
         *(m.fingerprint for m in models if m.checkpoint and m.steps),
         *draws.certificate_keys(models),
@@ -214,13 +218,15 @@ def _dataset_typo_warning(name: str, ledger: LedgerState, models: Sequence[Model
 
     def may_be_meant(other: Dataset) -> bool:
         alike = difflib.SequenceMatcher(None, name_key(name), name_key(other.name)).ratio() > 0.7
-        by_name = not other.name.startswith(DEMO) and (name == UNNAMED or (alike and not known))
+        by_name = not other.name.startswith(DEMO) and (name == UNNAMED or (alike and not in_use))
         return by_name or any(one in other.receipts or one in other.checkpoints for one in holders)
 
-    suspects = [one.name for one in ledger.datasets.values() if one.budget and may_be_meant(one)]
+    guarded = (one for one in ledger.datasets.values() if one.budget or one.needs_approval)
+    suspects = [one for one in guarded if one is not known and may_be_meant(one)]
+    rule = "one" if all(one.budget for one in suspects) else "a budget or a need for approval"
     message = (
-        "This export would be charged to no budget, though the ledger has one for "
-        f"{listing(map(quoted, suspects))}. If the models were trained on that data, name it as "
-        f"the dataset. Else it is recorded under {quoted(name)}."
+        f"This export would be charged to no budget, though the ledger has {rule} for "
+        f"{listing(quoted(one.name) for one in suspects)}. If the models were trained on that "
+        f"data, name it as the dataset. Else it is recorded under {quoted(name)}."
     )
     return Notice("other-dataset", message) if suspects else None

@@ -11,7 +11,7 @@ from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.certificate import Certificate, StatedEpsilon
 from dpmerge_core.reading import text
 from dpmerge_core.reading.certificates import read_certificate
-from dpmerge_core.release import card, serving
+from dpmerge_core.release import card, serving, signing
 from dpmerge_core.release.weights import ADAPTER_FILES, LABEL_FILE, WEIGHT_FILES
 from dpmerge_core.steps import Evidence
 
@@ -23,24 +23,32 @@ _ABOVE = 1.05
 
 @dataclass(frozen=True)
 class Verification:
-    """What `dpmerge.verify` returns. It is `ok` where there are no `problems`."""
+    """What `dpmerge.verify` returns. It is `ok` where there are no `problems`.
+
+    `issuer_proven` says that a public key was given, and that its holder signed these very files.
+    """
 
     certified: EpsilonBounds  # as recomputed
     delta: float
     checked: tuple[str, ...]  # the weight files that were found
     problems: tuple[str, ...]
     evidence: Evidence
+    issuer_proven: bool = False
+    has_signature: bool = False
 
     @property
     def ok(self) -> bool:
         return not self.problems
 
 
-def verify(path: str | os.PathLike[str]) -> Verification:
+def verify(
+    path: str | os.PathLike[str], *, public_key: str | os.PathLike[str] | None = None
+) -> Verification:
     """Recomputes an export's ε from its certificate, and checks the hashes of its weights.
 
     Args:
         path: An export, its public/ folder or its certificate.json.
+        public_key: The issuer's PEM file. Without it, anyone could have written the certificate.
 
     Example:
         >>> portfolio = dpmerge.load_portfolio("runs")
@@ -74,9 +82,13 @@ def verify(path: str | os.PathLike[str]) -> Verification:
         for name in present
         if storage.sha256(file.parent / name) != certificate.sha256[name]
     ]
+    signature = file.with_name(signing.SIGNATURE)
+    unproven = public_key is None or signing.problem(file.parent, signature, public_key)
+    problems += [unproven] if isinstance(unproven, str) else []
     return Verification(
-        guarantee.figure(), certificate.delta, present, tuple(problems), certificate.evidence
-    )
+        guarantee.figure(), certificate.delta, present, tuple(problems), certificate.evidence,
+        not unproven, signature.is_file(),
+    )  # fmt: skip
 
 
 def _card_problems(path: Path, certificate: Certificate) -> list[str]:

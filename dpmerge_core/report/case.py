@@ -4,21 +4,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from dpmerge_core import steps
 from dpmerge_core.accounting import risk
 from dpmerge_core.accounting.figures import EpsilonBounds
 from dpmerge_core.accounting.guarantee import Guarantee
 from dpmerge_core.audit import hidden_state
 from dpmerge_core.audit.hidden_state import Audit
-from dpmerge_core.common.display import show_epsilon
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.assessment import Assessment
 from dpmerge_core.formats.ledger import ExportEntry
 from dpmerge_core.ledger.dataset import UNNAMED
 from dpmerge_core.merging.evaluation import Evaluation
+from dpmerge_core.release.approval import Approval
+from dpmerge_core.release.assessment import TYPED_SIGN_OFF, level
 from dpmerge_core.release.decision import Decision
+from dpmerge_core.release.proposal import headline
 from dpmerge_core.report import caveats, risks
-from dpmerge_core.report.assessment import counts_tuning, level
 
 PROPOSED = "The proposed merge"
 
@@ -26,7 +26,6 @@ PROPOSED = "The proposed merge"
 @dataclass(frozen=True, eq=False)
 class Case:
     decision: Decision
-    assessment: Assessment = field(default_factory=Assessment)
     pinned: Mapping[str, Evaluation] = field(default_factory=dict)
     audit: Audit | None = None
 
@@ -35,24 +34,35 @@ class Case:
         return self.decision.evaluation
 
     @property
+    def assessment(self) -> Assessment:
+        return self.decision.request.assessment
+
+    @property
     def target(self) -> float | None:
         return self.decision.request.target
 
     @cached_property
-    def _given(self) -> dict[str, str]:
+    def answers(self) -> dict[str, str]:
         return caveats.answers(self.assessment, self.evaluation)
 
-    @cached_property
-    def outdated(self) -> dict[str, str]:
-        """The parts of the sign-off that were entered for another figure, with that figure."""
-        signed = self.assessment.signed_for.items()
-        return {
-            key: figure for key, figure in signed if key in self._given and figure != self.headline
-        }
+    @property
+    def approval(self) -> Approval:
+        try:
+            return self.decision.approval
+        except InputError:  # `over_budget` says why the dataset's name is refused.
+            return Approval()
 
     @property
-    def answers(self) -> dict[str, str]:
-        return {key: answer for key, answer in self._given.items() if key not in self.outdated}
+    def typed_sign_off(self) -> str | None:
+        """A caveat on a sign-off that the assessment itself holds, which no proposal is tied to."""
+        typed = ", ".join(self.answers[key] for key in TYPED_SIGN_OFF if key in self.answers)
+        if not typed or self.approval.decided:
+            return None
+        figure = min((f", for {one}" for one in self.assessment.signed_for.values()), default="")
+        return (
+            f"A sign-off was typed ({typed}{figure}). It is not in the ledger, so it approves "
+            "nothing."
+        )
 
     @property
     def own_audit(self) -> Audit | None:
@@ -101,29 +111,17 @@ class Case:
 
     @property
     def basis(self) -> str:
-        if counts_tuning(self.assessment):
+        if self.decision.request.all_in:
             return "all-in"
         return "repeated draw" if self.decision.draw.repeated else "certified"
 
-    @cached_property
+    @property
     def guarantee(self) -> Guarantee | None:
-        """What the figure to sign is computed from. None where there is no such figure."""
-        evaluation, portfolio = self.evaluation, self.evaluation.portfolio
-        if self.basis == "all-in":
-            everything = steps.union(model.steps for model in portfolio.models)
-            return (
-                Guarantee((everything,), (1.0,), evaluation.delta)
-                if evaluation.all_in.finite
-                else None
-            )
-        return self.decision.guarantee() if evaluation.certified.finite else None
+        return self.decision.guarantee_to_sign
 
-    @cached_property
+    @property
     def figure(self) -> EpsilonBounds:
-        """Confirmed by dp-accounting, as a certificate's is."""
-        if self.guarantee:
-            return self.guarantee.figure()
-        return self.evaluation.all_in if self.basis == "all-in" else self.evaluation.certified
+        return self.decision.confirmed
 
     @property
     def risk(self) -> risks.Risk:
@@ -135,10 +133,4 @@ class Case:
 
     @property
     def headline(self) -> str:
-        if not self.figure.finite:
-            return "No finite guarantee"
-        unit = self.evaluation.portfolio.protected
-        return (
-            f"ε {show_epsilon(self.figure.epsilon)} at δ = {self.evaluation.delta:g}, for "
-            f"one {unit}"
-        )
+        return headline(self.figure, self.evaluation)

@@ -4,7 +4,7 @@ from dpmerge_core.formats.assessment import Assessment
 from dpmerge_core.merging.evaluation import Evaluation
 from dpmerge_core.portfolio import federated, fitting
 from dpmerge_core.portfolio.units import unit_key
-from dpmerge_core.report.assessment import NO, YES
+from dpmerge_core.release.assessment import NO, YES
 from dpmerge_core.steps import by_part
 
 

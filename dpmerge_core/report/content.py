@@ -8,9 +8,9 @@ from dpmerge_core.ledger.dataset import UNNAMED
 from dpmerge_core.merging.certified import own_figure
 from dpmerge_core.portfolio import fitting
 from dpmerge_core.portfolio.evidence import sentence
+from dpmerge_core.release import assessment
 from dpmerge_core.report import (
     annex,
-    assessment,
     caveats,
     charts,
     comparison,
@@ -116,13 +116,12 @@ def _summary(case: Case, compared: comparison.Comparison) -> list[Block]:
         )
     )
     released = evaluation.merge.describe(evaluation.portfolio)
-    signed = ", ".join(filter(None, (given.get(key) for key in ("signatory", "signed_on"))))
-    if case.outdated:
-        doubts.insert(
-            0,
-            f"A sign-off was entered for {min(case.outdated.values())}. It does not hold for "
-            "this figure.",
-        )
+    decided = case.approval.decided and case.approval.decided[1]
+    signed = f"{decided.signatory}, {decided.time[:10]}" if decided else OPEN
+    if case.typed_sign_off:
+        doubts.insert(0, _brief(case.typed_sign_off, 260, "A typed sign-off approves nothing."))
+    if case.approval.reopened:
+        doubts.insert(0, _brief(case.approval.sentence, 300, "The decision is open again."))
     if case.refuted and case.audit:
         meaning = (
             f"DO NOT SIGN: an audit found ε to be at least {case.audit.epsilon:g}, which "
@@ -142,8 +141,8 @@ def _summary(case: Case, compared: comparison.Comparison) -> list[Block]:
             ("What is released", _brief(released, 200, "See the options considered.")),
             ("What for", _brief(given.get("purpose", OPEN), 200)),
             ("How useful it is", use),
-            ("Decision", given.get("decision", OPEN)),
-            ("Signed off by", _brief(signed or OPEN, 130)),
+            ("Decision", decided.decision if decided else OPEN),
+            ("Signed off by", _brief(signed, 130)),
             ("To be reviewed on", _brief(given.get("review_on", OPEN), 40)),
         ]),
         Block("subheading", "Bear in mind"),
@@ -166,6 +165,9 @@ def _assessment(case: Case) -> list[Block]:
             )
         ],
         "The guarantee and its trust model": [("The privacy unit", case.evaluation.assumptions[0])],
+        "Advice and sign-off": [
+            ("Decision", " ".join(filter(None, [case.approval.sentence, case.typed_sign_off])))
+        ],
         "Measures": [("Output privacy: the noise", f"Differential privacy: {case.headline}.")],
     }
     for title, questions in assessment.SECTIONS.items():

@@ -101,11 +101,5 @@ GUIDANCE = {
         "If the advice is overruled, the reasons must be on record.",
         "Accepted. Updating the notice is listed as an action.",
     ),
-    "decision": (
-        "It holds for the figure on the right, and is asked again if that changes.",
-        "Consult the supervisory authority, if a risk stays high after the measures",
-    ),
-    "signatory": ("Who answers for the decision.", "A name and a role"),
-    "signed_on": ("The day of the decision.", "Today"),
     "review_on": ("Review it sooner if the data or the purpose changes.", "A year from today"),
 }

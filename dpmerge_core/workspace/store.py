@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pydantic
 from filelock import FileLock
@@ -42,6 +42,7 @@ from dpmerge_core.reading.validation.examples import METRIC_KEYS
 from dpmerge_core.workspace import belongings, changes, undoing
 
 STATE_FILE = "workspace.json"
+_DEMO_LEDGER = "demo-ledger.sqlite"
 OWN = "own"
 # The folder for a model that needs one of its own, and was uploaded without.
 LOOSE = "upload"
@@ -62,10 +63,10 @@ def read_state(path: Path, label: str) -> State:
     """A saved workspace may come from anyone, so every field is checked."""
     limits.check_size(path, 16 * limits.METADATA_BYTES, "a workspace's state")
     try:
-        document = json.loads(path.read_bytes())
-        if document["format"] != FORMAT or not document["format_version"] <= FORMAT_VERSION:
+        stored = json.loads(path.read_bytes())
+        if stored["format"] != FORMAT or not stored["format_version"] <= FORMAT_VERSION:
             raise ValueError("a newer dpmerge, or another program, wrote it")
-        state = _STATE.validate_python(document)
+        state = _STATE.validate_python(stored)
         _check(state)
         # By their places, so that they are the same at each reading until they are saved.
         _give_ids(state, lambda at: f"row-{at}")
@@ -97,7 +98,7 @@ def without_undo(state: State) -> State:
     return replace(state, previous_rows=None, replaced=Replaced())
 
 
-def _document(state: State) -> Any:
+def document(state: State) -> Any:
     return json.loads(state_to_json(state))
 
 
@@ -127,11 +128,15 @@ class Workspace:
         self.state_file = self.folder / STATE_FILE
         self.read_at = time.time()
         self.state = self._latest()
-        self._as_read = _document(self.state)
+        self._as_read = document(self.state)
 
     def _latest(self) -> State:
         exists = self.state_file.exists()
         return read_state(self.state_file, str(self.state_file)) if exists else State()
+
+    def reopened(self) -> Self:
+        """As it is saved by now."""
+        return type(self)(self.folder.name)
 
     @property
     def scoring(self) -> Scoring:
@@ -155,10 +160,10 @@ class Workspace:
 
     @property
     def demo_ledger(self) -> Ledger:
-        return Ledger(self.folder / "demo-ledger.sqlite")
+        return Ledger(self.folder / _DEMO_LEDGER)
 
     def reset_demo_ledger(self) -> None:
-        self.demo_ledger.path.unlink(missing_ok=True)
+        (self.folder / _DEMO_LEDGER).unlink(missing_ok=True)
 
     @property
     def ledger_name(self) -> str | None:
@@ -169,17 +174,17 @@ class Workspace:
         """Saves what was changed here since the last reading, and nothing else."""
         self.files.mkdir(parents=True, exist_ok=True)
         _give_ids(self.state, lambda at: secrets.token_hex(8))
-        ours = _document(self.state)
+        ours = document(self.state)
         with FileLock(self.folder / ".lock"):
-            latest = _document(self._latest())
-            document = changes.applied(self._as_read, ours, latest)
+            latest = document(self._latest())
+            merged = changes.applied(self._as_read, ours, latest)
             try:
-                state = _STATE.validate_python(document)
+                state = _STATE.validate_python(merged)
                 _check(state)
             except pydantic.ValidationError as error:
                 raise InputError(f"That was not saved ({first_fault(error)}).") from None
             storage.write_atomically(self.state_file, state_to_json(state))
-            if document["rows"] != latest["rows"]:
+            if merged["rows"] != latest["rows"]:
                 # The table that an export's recorded command reads.
                 cells = [row.cells for row in state.rows]
                 runs_table.write_runs_table(self.files / "runs.csv", cells)
@@ -187,7 +192,7 @@ class Workspace:
 
     def replace_with(self, state: State) -> None:
         self.state_file.unlink(missing_ok=True)
-        self.state, self._as_read = without_undo(state), _document(State())
+        self.state, self._as_read = without_undo(state), document(State())
         self.save()
 
     def delete(self) -> None:
@@ -197,7 +202,7 @@ class Workspace:
             if folder.name.partition("-")[0] == token:
                 shutil.rmtree(folder)
         self.state = State()
-        self._as_read = _document(self.state)
+        self._as_read = document(self.state)
 
     def set_rows(self, rows: list[Row], replaced: Replaced | None = None) -> None:
         """Replaces the table. The one before stays, with its files, for `undo`."""

@@ -9,24 +9,27 @@ from pathlib import Path
 
 import streamlit as st
 
+from dpmerge_core.common import storage
 from dpmerge_core.common.display import show_epsilon, show_share
 from dpmerge_core.common.errors import InputError
-from dpmerge_core.formats.assessment import Assessment
+from dpmerge_core.formats.assessment import Assessment, to_json
 from dpmerge_core.ledger.dataset import DEMO
 from dpmerge_core.merging.certified import own_figure
-from dpmerge_core.release import draws
+from dpmerge_core.release import draws, folder, signing
 from dpmerge_core.release.decision import Decision, Obstacles, decide
 from dpmerge_core.release.export import Release, export
 from dpmerge_core.release.spending import Spending
 from dpmerge_core.report import saving
 from dpmerge_core.report.case import Case
+from dpmerge_core.team.seats import Right
 from dpmerge_core.workspace import pins, weights
-from dpmerge_core.workspace.store import OWN, Workspace
+from dpmerge_core.workspace.store import OWN
 from dpmerge_ui.live import readout
 from dpmerge_ui.merge import candidates
 from dpmerge_ui.shell import downloads, state, words
 from dpmerge_ui.shell.proposal import Proposal
 from dpmerge_ui.shell.state import Loaded
+from dpmerge_ui.team import access
 
 _KEPT = 3  # exports on disk
 
@@ -58,6 +61,11 @@ def acknowledgements(obstacles: Obstacles) -> list[str] | None:
     asked = [("I accept this:", n) for n in obstacles.required] + [
         ("I confirm:", n) for n in obstacles.optional
     ]
+    # It would spend outside a budget, as an override does.
+    outside = [one.message for _, one in asked if one.code == "other-dataset"]
+    if outside and not access.may(Right.MANAGE):
+        words.fail([f"{outside[0]} Only an admin can accept that."])
+        return None
     # The text is in the key, so a tick never carries over to other figures.
     ticks = [
         st.checkbox(
@@ -81,7 +89,7 @@ def dataset_choice(now: Proposal) -> None:
     """Offers the known names, so that a typo opens no fresh budget."""
     found, stated = now.decision.ledger, now.loaded.portfolio.dataset
     known = found.find(stated or "")
-    if now.space.state.source != OWN or (known and known.budget):
+    if access.team() or now.space.state.source != OWN or (known and known.budget):
         return
     names = [
         now.space.state.dataset,
@@ -109,17 +117,25 @@ def budget(spending: Spending) -> str | None:
         st.markdown(f":material/account_balance: {words.plain(spending.sentence)}")
         return ""
     words.fail([spending.over_budget])
+    if not access.may(Right.MANAGE):
+        st.markdown("Only an admin can change the budget, or export over it.")
+        return None
     label = "To export all the same, give the reason. The ledger records it."
     return st.text_input(label, max_chars=2000).strip() or None
 
 
 def write(now: Proposal, codes: list[str], override: str | None) -> Release:
     """Each export has a folder of its own, since another tab may be offering the last one."""
+    if seat := access.seat():  # A repeat makes no entry, so the ledger would check no role.
+        seat.need(Right.EDIT)
     space, exports = now.space, now.space.folder / "exports"
     for old in sorted(exports.glob("*"))[: 1 - _KEPT]:
         shutil.rmtree(old, ignore_errors=True)
     request = replace(now.decision.request, acknowledged=codes, override=override)
-    release = export(now.decision.proposed, exports / str(time.time_ns()), space.ledger, request)
+    file = (team := access.team()) and team.signing_key
+    key = signing.Key(file) if file else None
+    out = exports / str(time.time_ns())
+    release = export(now.decision.proposed, out, space.ledger, request, key)
     if release.drawn:
         settings = space.state.settings.setdefault(space.state.source, now.settings)
         name = f"The draw that picked {release.drawn}"
@@ -129,14 +145,18 @@ def write(now: Proposal, codes: list[str], override: str | None) -> Release:
 
 
 def _bundle(now: Proposal, release: Release, out: Path) -> None:
-    """The report is written at the download, so that it has the latest answers."""
+    """The report is written at the download. It has the approved answers, or else the latest."""
     if not release.folder.exists():
         raise InputError("Later exports have taken its place. Export it again, which is free.")
-    latest = Workspace(now.space.folder.name)
-    source, ledger = now.space.state.source, now.space.ledger.read()
-    after = decide(now.decision.proposed, ledger, now.decision.request)
-    assessment = latest.state.assessments.get(source, Assessment())
-    saving.add_to_export(release, Case(after, assessment, now.pinned, latest.audit_of(source)))
+    latest, source, request = now.space.reopened(), now.space.state.source, now.decision.request
+    if release.approval is None:
+        request = replace(request, assessment=latest.state.assessments.get(source, Assessment()))
+    after = decide(now.decision.proposed, now.space.ledger.read(), request)
+    if after.approval.stop:
+        raise InputError(after.approval.stop)
+    if request.assessment != Assessment():
+        storage.write_atomically(release.folder / folder.ANSWERS, to_json(request.assessment))
+    saving.add_to_export(release, Case(after, now.pinned, latest.audit_of(source)))
     # Not compressed: weights hardly shrink, and a gigabyte of them would take a minute.
     with zipfile.ZipFile(out, "w") as zipped:
         for path in sorted(release.folder.glob("[!.]*/*")):
@@ -150,6 +170,8 @@ def result(now: Proposal, release: Release) -> None:
         f"Ready. The certificate states ε {show_epsilon(release.certified.epsilon)}{how}{alone}. "
         f"It is entry {release.entry} in the ledger."
     )
+    if (release.folder / "public" / signing.SIGNATURE).exists():
+        text += " It is signed with the server's key."
     if release.drawn:
         text += (
             f" The draw picked **{words.plain(release.drawn)}**, whose own ε is "
@@ -158,6 +180,22 @@ def result(now: Proposal, release: Release) -> None:
     st.success(text, icon=":material/check_circle:")
     file = now.space.folder / "dpmerge-export.zip"
     downloads.button("Download the export", file, partial(_bundle, now, release))
+
+
+def approval(decision: Decision) -> None:
+    """Where it stops the export. `Decision.warnings` has one that was reopened."""
+    found = decision.approval
+    if found.granted:
+        st.markdown(f":material/verified: {words.plain(found.sentence)}")
+    elif found.stop:
+        again = "Only a new decision lets it be exported."
+        words.fail(
+            [f"{found.sentence} {again}" if found.decided else f"{found.needed} {found.sentence}"]
+        )
+        st.page_link(
+            "pages/report.py", label="Go to the sign-off", icon=":material/gavel:",
+            query_params={"sign-off": "1"},
+        )  # fmt: skip
 
 
 def earlier_draws(now: Proposal) -> None:

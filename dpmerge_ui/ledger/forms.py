@@ -149,6 +149,19 @@ def budget_form(ledger: Ledger, name: str, dataset: Dataset | None, unit: str) -
         )
 
 
+def policy_form(ledger: Ledger, name: str, needed: bool) -> None:
+    with _form(f"policy:{name}"):
+        st.caption(
+            "This holds in the app, on the command line and in Python. A decision is recorded "
+            "under Decide."
+        )
+        reason = st.text_input("Why it is no longer needed") if needed else None
+        _submitted(
+            "Stop requiring it" if needed else "Require it before any export",
+            lambda: commands.require_approval(ledger, name, required=not needed, reason=reason),
+        )
+
+
 def outside_form(ledger: Ledger, dataset: Dataset) -> None:
     with _form(f"outside:{dataset.name}"):
         note = st.text_input("What was released")

@@ -13,7 +13,7 @@ from dpmerge_core.common.errors import InputError
 from dpmerge_core.ledger import answers, log
 from dpmerge_core.ledger.dataset import Dataset
 from dpmerge_core.ledger.store import Ledger
-from dpmerge_ui.shell import plots, words
+from dpmerge_ui.shell import downloads, plots, state, words
 
 
 def questions(dataset: Dataset) -> None:
@@ -73,18 +73,13 @@ def entries(ledger: Ledger, dataset: Dataset) -> None:
         column_config={"what": st.column_config.TextColumn(width="large")},
     )
     with st.container(horizontal=True):
-        downloads: dict[str, Any] = {
+        makers: dict[str, Any] = {
             "csv": lambda: log.as_csv([dataset]),
             "json": lambda: json.dumps(log.as_json([dataset]), indent=2),
         }
-        for suffix, make in downloads.items():
-            st.download_button(
-                f"Log as {suffix.upper()}",
-                make,
-                f"ledger.{suffix}",
-                on_click="ignore",
-                icon=":material/download:",
-            )
+        for suffix, make in makers.items():
+            file = state.workspace().folder / f"ledger.{suffix}"
+            downloads.text(f"Log as {suffix.upper()}", file, make)
         asked = st.button("Verify the chain", icon=":material/verified:")
     if asked:
         _verify(ledger)

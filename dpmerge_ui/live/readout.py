@@ -17,9 +17,9 @@ from dpmerge_core.merging.merge import Merge
 from dpmerge_core.portfolio.evidence import WORDS
 from dpmerge_core.portfolio.model import Model
 from dpmerge_core.portfolio.series import Series
+from dpmerge_core.release.assessment import counts_tuning
 from dpmerge_core.release.decision import Decision, Request, decide, only_one_of
 from dpmerge_core.report import risks
-from dpmerge_core.report.assessment import counts_tuning
 from dpmerge_core.scoring import Unscorable, scores
 from dpmerge_core.scoring.scorer import Scorer
 from dpmerge_core.workspace import weights

@@ -19,22 +19,25 @@ from starlette.staticfiles import StaticFiles
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.workspace import Settings, Share
 from dpmerge_core.scoring.scorer import Scorer
+from dpmerge_core.team.seats import NO_PROJECT, Right, Seat
 from dpmerge_core.workspace import weights
 from dpmerge_core.workspace.sliders import Sliders
 from dpmerge_core.workspace.store import Workspace
 from dpmerge_ui.live import readout
 from dpmerge_ui.live.component import PLOTLY, ROOT, STATIC, static_url
+from dpmerge_ui.team import access
 
 _MOST_BYTES = 2**16
 
 
 @dataclass(frozen=True)
 class Session:
-    workspace: str
+    space: Workspace
     source: str
     scorer: Scorer
     settings: Settings
     view: readout.View
+    holder: Seat | None
 
 
 class Move(pydantic.BaseModel):
@@ -57,7 +60,7 @@ class Move(pydantic.BaseModel):
     commit: bool = False
 
 
-_sessions: LRUCache[str, Session] = LRUCache(32)
+_sessions: LRUCache[str, Session] = LRUCache(256)
 _lock = threading.Lock()
 
 
@@ -103,7 +106,7 @@ def _settings_after(move: Move, session: Session) -> Settings:
 def _move(move: Move, session: Session) -> dict[str, Any]:
     settings = _settings_after(move, session)
     if move.commit:
-        space = Workspace(session.workspace)
+        space = session.space.reopened()
         stored = space.state.settings.get(session.source, settings)
         target = stored.target if move.target is None else move.target
         space.state.settings[session.source] = replace(
@@ -139,6 +142,8 @@ def _endpoint(
                 session = _sessions.get(move.token)
             if session is None:
                 return _reply({"error": "These sliders have expired. Please try again."}, 404)
+            if not access.admits(request, session.holder, Right.SEE):
+                return _reply({"error": NO_PROJECT}, 403)
             return _reply(await run_in_threadpool(answer, move, session), 200)
         except InputError as error:
             return _reply({"error": str(error)}, 422)

@@ -14,7 +14,7 @@ from dpmerge_core.workspace import pins, weights
 from dpmerge_core.workspace.store import Workspace
 from dpmerge_ui.live import component
 from dpmerge_ui.merge import controls, pareto
-from dpmerge_ui.shell import state, words
+from dpmerge_ui.shell import downloads, state, words
 from dpmerge_ui.shell.state import Loaded
 
 
@@ -72,15 +72,12 @@ def pin_button(loaded: Loaded, settings: Settings) -> None:
 
 
 def frontier_download(space: Workspace, loaded: Loaded, settings: Settings) -> None:
-    st.download_button(
+    downloads.text(
         "Frontier as CSV",
+        space.folder / "frontier.csv",
         lambda: frontier_table.as_csv(
             loaded.scorer, settings.delta, settings.basis, space.ledger.read()
         ),
-        "frontier.csv",
-        "text/csv",
-        icon=":material/download:",
-        on_click="ignore",
         help="It describes models that you may not release, so keep it internal.",
     )
 

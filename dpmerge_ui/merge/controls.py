@@ -22,6 +22,7 @@ from dpmerge_core.workspace.store import Workspace
 from dpmerge_ui.live import component, readout, routes
 from dpmerge_ui.shell import state, words
 from dpmerge_ui.shell.state import Loaded
+from dpmerge_ui.team import access
 
 
 def setting(
@@ -149,7 +150,7 @@ def _offer_plan(solution: Solution) -> None:
 
 def sliders(space: Workspace, loaded: Loaded, settings: Settings) -> None:
     session = routes.Session(
-        space.folder.name, space.state.source, loaded.scorer, settings, readout.View.of(space)
+        space, space.state.source, loaded.scorer, settings, readout.View.of(space), access.seat()
     )
     token = st.session_state["live_token"] = routes.register(
         st.session_state.get("live_token"), session

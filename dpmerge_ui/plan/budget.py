@@ -12,14 +12,15 @@ from dpmerge_core.portfolio.units import same_unit
 from dpmerge_core.training.plan import Plan, with_budget
 from dpmerge_ui.plan import form
 from dpmerge_ui.shell import state, words
+from dpmerge_ui.team import access
 
 
 def _budgeted() -> dict[str, tuple[Ledger, str]]:
     """Each dataset that has a budget, by its label: its ledger and its name there."""
-    found = {}
+    found, seat = {}, access.seat()
     for ledger, note in ((installation(), ""), (state.workspace().demo_ledger, " (practice)")):
         known = ledger.read()
-        for name in known.names:
+        for name in [seat.project.dataset] if seat else known.names:
             if (dataset := known.find(name)) and dataset.budget:
                 found[name + note] = ledger, name
     return found

@@ -7,16 +7,18 @@ from typing import Any
 import streamlit as st
 
 from dpmerge_core.common.errors import InputError
-from dpmerge_core.formats.assessment import LONGEST_ANSWER
-from dpmerge_core.report.assessment import Question
+from dpmerge_core.formats.assessment import LONGEST_ANSWER, Assessment
+from dpmerge_core.release import assessment
+from dpmerge_core.release.assessment import Question
 from dpmerge_core.report.guidance import GUIDANCE
+from dpmerge_core.team.seats import Right
+from dpmerge_core.workspace import intake
 from dpmerge_core.workspace.store import Workspace
-from dpmerge_ui.shell import state
+from dpmerge_ui.shell import state, words
+from dpmerge_ui.team import access
 
-_SIGNING = ("decision", "signatory", "signed_on")
 
-
-def ask(space: Workspace, question: Question, known: dict[str, str], headline: str) -> None:
+def ask(space: Workspace, question: Question, known: dict[str, str]) -> None:
     key, label = question.key, question.text
     meaning, example = GUIDANCE[key]
     help = f"{meaning}\n\nFor example: {example}"
@@ -33,16 +35,15 @@ def ask(space: Workspace, question: Question, known: dict[str, str], headline: s
                 f"characters, and {LONGEST_ANSWER:,} is the most. Shorten it."
             )
         space.state.assessment.answers[key] = text
-        if key in _SIGNING:
-            space.state.assessment.signed_for[key] = headline
 
     def tied(value: object) -> dict[str, Any]:
         return {"help": help, **state.bound(f"answer:{space.state.source}:{key}", value, change)}
 
     answer = space.state.assessment.answers.get(key, "")
-    if space.state.assessment.signed_for.get(key, headline) != headline:
-        answer = ""
-    if question.choices:
+    if not access.may(Right.EDIT):
+        shown = words.plain(answer) if answer else ":gray[Not answered]"
+        st.markdown(f":gray[:small[{label}]]  \n{shown}", help=meaning)
+    elif question.choices:
         st.pills(label, question.choices, **tied(answer if answer in question.choices else None))
     elif question.kind == "date":
         day = None
@@ -53,3 +54,37 @@ def ask(space: Workspace, question: Question, known: dict[str, str], headline: s
         st.text_input(label, placeholder=f"e.g. {example}", **tied(answer))
     else:
         st.text_area(label, height="content", placeholder=f"e.g. {example}", **tied(answer))
+
+
+def upload(space: Workspace) -> None:
+    """A file replaces all the answers, so that they are the very ones that were approved."""
+    with st.popover("Load answers", type="tertiary", icon=":material/upload:"):
+        turn = st.session_state.get("answers_round", 0)
+        file = st.file_uploader(
+            "An assessment.json. It replaces the answers here.", key=f"answers:{turn}"
+        )
+    if file:
+        try:
+            with intake.staged(space, [(file.name, file)]) as stage:
+                found = assessment.read(next(path for path in stage.rglob("*") if path.is_file()))
+        except InputError as error:
+            words.fail([str(error)])
+            return
+        st.session_state["answers_round"] = turn + 1
+        st.session_state["answers_before"] = space.state.source, space.state.assessment
+        _put(space.state.source, found)
+        st.rerun()
+    if before := st.session_state.get("answers_before"):
+        st.button(
+            "Undo the loading", type="tertiary", icon=":material/undo:", on_click=_undo, args=before
+        )
+
+
+def _put(source: str, answers: Assessment) -> None:
+    with state.editing() as space:
+        space.state.assessments[source] = answers
+
+
+def _undo(source: str, answers: Assessment) -> None:
+    _put(source, answers)
+    del st.session_state["answers_before"]

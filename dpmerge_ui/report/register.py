@@ -7,9 +7,9 @@ from typing import Any
 import streamlit as st
 
 from dpmerge_core.formats.assessment import LONGEST_ANSWER, MOST_ROWS, Action, RegisteredRisk
-from dpmerge_core.report import assessment
+from dpmerge_core.release import assessment
 from dpmerge_core.workspace.store import Workspace
-from dpmerge_ui.shell import state
+from dpmerge_ui.shell import state, words
 
 _KINDS = {"risks": RegisteredRisk, "actions": Action}
 
@@ -90,3 +90,15 @@ def risks_and_actions(space: Workspace) -> None:
             st.text_input("Due", width=120, **_cell("actions", action, "due"))
             _remove_button("actions", action)
     _add_button(space, "actions", "Add an action")
+
+
+def to_read(space: Workspace) -> None:
+    found, level = space.state.assessment, assessment.level
+    risks = [
+        (one.risk, level(one.likelihood, one.severity) or "Open", one.measures,
+         level(one.likelihood_after, one.severity_after) or "Open")
+        for one in found.risks
+    ]  # fmt: skip
+    actions = [(one.action, one.owner, one.due) for one in found.actions]
+    words.table(["Risk", "As it stands", "Measures", "After them"], risks or [["None listed"]], 4)
+    words.table(["Action", "Owner", "Due"], actions or [["None listed"]], 3)

@@ -1,4 +1,4 @@
-"""Large downloads, streamed from disk. Streamlit's own would hold three copies in memory."""
+"""Downloads, streamed from disk. Streamlit's own hold three copies, and check no user."""
 
 import secrets
 import threading
@@ -14,43 +14,54 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
+from dpmerge_core.common import storage
 from dpmerge_core.common.errors import InputError
+from dpmerge_core.team.seats import Right, Seat
 from dpmerge_ui.live.component import ROOT
+from dpmerge_ui.team import access
 
 
 @dataclass(frozen=True)
 class _Offer:
     file: Path
     write: Callable[[Path], object]
+    holder: Seat | None
+    right: Right
 
 
-_offers: LRUCache[str, _Offer] = LRUCache(256)
+_offers: LRUCache[str, _Offer] = LRUCache(1024)
 _lock = threading.Lock()
 
 
-def _offered(file: Path, write: Callable[[Path], object]) -> str:
+def _offered(file: Path, write: Callable[[Path], object], right: Right) -> str:
     """Each offer has an address of its own, so that no tab gets another's file."""
-    token = secrets.token_hex(32)
+    token, offer = secrets.token_hex(32), _Offer(file, write, access.seat(), right)
     with _lock:
-        _offers[token] = _Offer(file, write)
+        _offers[token] = offer
     return f"{ROOT}/download/{token}"
 
 
 def button(label: str, file: Path, write: Callable[[Path], object]) -> None:
-    """The file is made at the click, and removed once it is sent."""
-    st.link_button(label, _offered(file, write), type="primary", icon=":material/download:")
+    """For weights. The file is made at the click, and removed once it is sent."""
+    st.link_button(
+        label, _offered(file, write, Right.EDIT), type="primary", icon=":material/download:"
+    )
 
 
 def after_saving(
     label: str, file: Path, write: Callable[[Path], object],
-    kind: Literal["primary", "secondary", "tertiary"],
+    kind: Literal["primary", "secondary", "tertiary"] = "secondary", help: str | None = None,
 ) -> None:  # fmt: skip
-    """For pages that are typed on. The click reruns the page, which saves the last answer first."""
-    if st.button(label, type=kind, icon=":material/download:"):
-        link = f"{{href: '{_offered(file, write)}', download: ''}}"
+    """For what any member may have. The click reruns the page, which saves the last answer."""
+    if st.button(label, type=kind, icon=":material/download:", help=help):
+        link = f"{{href: '{_offered(file, write, Right.SEE)}', download: ''}}"
         start = f"Object.assign(document.createElement('a'), {link}).click()"
         st.html(f"<script>{start}</script>", unsafe_allow_javascript=True, width="content")
         st.toast("The download is being made.")
+
+
+def text(label: str, file: Path, make: Callable[[], str | bytes], help: str | None = None) -> None:
+    after_saving(label, file, lambda path: storage.write_atomically(path, make()), help=help)
 
 
 def _send(request: Request) -> Response:
@@ -58,6 +69,8 @@ def _send(request: Request) -> Response:
         offer = _offers.get(request.path_params["token"])
     if offer is None:
         return PlainTextResponse("This download has expired. Reload dpmerge's page.", 404)
+    if not access.admits(request, offer.holder, offer.right):
+        return PlainTextResponse("This download is for another user, or another role.", 403)
     file = offer.file.with_stem(secrets.token_hex(8))
     try:
         file.parent.mkdir(parents=True, exist_ok=True)

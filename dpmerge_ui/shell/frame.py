@@ -6,22 +6,26 @@ import streamlit as st
 from starlette.datastructures import MutableHeaders
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from streamlit.delta_generator import DeltaGenerator
+from streamlit.navigation.page import StreamlitPage
 
 from dpmerge_core.common import progress
 from dpmerge_core.common.display import escape_markdown
 from dpmerge_core.common.errors import InputError, Refused
+from dpmerge_core.team.seats import NO_PROJECT, Seat
 from dpmerge_core.workspace.store import is_token, new_token
 from dpmerge_ui.live import component
 from dpmerge_ui.shell import state, steps, words
 from dpmerge_ui.shell.state import COOKIE
+from dpmerge_ui.team import access, header
 
 _YEAR = 365 * 24 * 3600
 
 
 # The theme has no setting for where a widget sits, or for a size that changes.
-_SWITCH = (
-    ".st-key-presenting_switch { position: fixed; top: 1.1rem; right: 3.5rem; z-index: 999991; "
-    "width: auto; }"
+_CORNER = (
+    ".st-key-corner { position: fixed; top: 0; right: 3.5rem; z-index: 999991; height: 3.75rem; "
+    "width: auto; flex-wrap: nowrap; }"
 )
 _LARGE = """html { font-size: 18px; }
 .st-key-technical, .st-key-goals, .dp-lock, [data-tone=technical]
@@ -36,10 +40,7 @@ def run(pages: Path) -> None:
     try:
         with progress.reported_to(lambda done, text: bar.progress(done, escape_markdown(text))):
             with frame.container(gap=None):
-                _presenting_switch()
-                component.mount("page", {})
-                words.fail(state.unsaved())
-                page = steps.navigation(pages, state.workspace())
+                page = _top_of_team(pages) if access.team() else _top(pages, None)
             with frame.container():
                 page.run()
     except (InputError, Refused) as error:
@@ -47,18 +48,39 @@ def run(pages: Path) -> None:
     bar.empty()
 
 
-def _presenting_switch() -> None:
-    with st.container(key="presenting_switch"):
+def _top(pages: Path, seat: Seat | None) -> StreamlitPage:
+    space = state.workspace()
+    with _corner():
+        if seat:
+            header.menu(seat)
         on = st.toggle(
             "Present",
             help="Hides the technical controls, and enlarges the rest.",
             **state.bound(
                 "presenting",
-                state.workspace().state.presenting,
+                space.state.presenting,
                 lambda s, new: setattr(s.state, "presenting", new),
             ),
         )
-    st.html(f"<style>{_SWITCH}{_LARGE * on}</style>")
+    st.html(f"<style>{_CORNER}{_LARGE * on}</style>")
+    component.mount("page", {"team": bool(seat)}, signed_in=lambda when: None)
+    words.fail(state.unsaved())
+    return steps.navigation(pages, space)
+
+
+def _top_of_team(pages: Path) -> StreamlitPage:
+    if (seat := access.enter_project()) and seat.role:
+        return _top(pages, seat)
+    with _corner():
+        header.menu(None)
+    st.html(f"<style>{_CORNER}</style>")
+    component.mount("page", {"team": True}, signed_in=lambda when: None)
+    words.fail([NO_PROJECT] * bool(seat))
+    return steps.without_project(pages)
+
+
+def _corner() -> DeltaGenerator:
+    return st.container(key="corner", horizontal=True, vertical_alignment="center", width="content")
 
 
 def show_error(error: Exception) -> bool:

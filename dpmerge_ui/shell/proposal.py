@@ -32,8 +32,7 @@ class Proposal:
         return candidates.pinned(self.space, self.loaded, self.settings)
 
     def case(self) -> Case:
-        state = self.space.state
-        return Case(self.decision, state.assessment, self.pinned, self.space.audit_of(state.source))
+        return Case(self.decision, self.pinned, self.space.audit_of(self.space.state.source))
 
 
 def current() -> Proposal:

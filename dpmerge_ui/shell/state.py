@@ -27,12 +27,14 @@ from dpmerge_core.reading.factories import factory_from
 from dpmerge_core.reading.validation.examples import Validation, load_validation
 from dpmerge_core.release import reused_seeds
 from dpmerge_core.release.decision import Decision, Request, decide
-from dpmerge_core.report.assessment import counts_tuning
 from dpmerge_core.scoring import checks, compatibility, scorer
 from dpmerge_core.scoring.scorer import Scorer, scorer_for
+from dpmerge_core.team.seats import Right
+from dpmerge_core.team.space import ProjectSpace
 from dpmerge_core.workspace import copying, packing, store
 from dpmerge_core.workspace.store import OWN, Workspace
 from dpmerge_ui.live import routes
+from dpmerge_ui.team import access
 
 COOKIE = "dpmerge_workspace"
 
@@ -56,6 +58,8 @@ class Loaded:
 
 
 def workspace() -> Workspace:
+    if seat := access.seat():
+        return ProjectSpace(seat)
     if "workspace_name" not in st.session_state:
         token = st.context.cookies.get(COOKIE)
         name = str(token) if store.is_token(token) else store.new_token()
@@ -95,6 +99,21 @@ def _launch_id(launched: str) -> str:
 
 
 def load(space: Workspace) -> Loaded:
+    loaded = _load(space)
+    if access.may(Right.EDIT):
+        return loaded
+    # These messages quote cells, which may be seeds or validation rows.
+    unusable = InputError("The validation data needs the attention of the project's scientists.")
+    return replace(
+        loaded,
+        problems=("Some models have no ε until the project's scientists complete their metadata.",)
+        * bool(loaded.problems),
+        validation_error=loaded.validation_error and unusable,
+        waiting=(),
+    )
+
+
+def _load(space: Workspace) -> Loaded:
     state, chosen = space.state, space.scoring
     step: str | None = None
     with st.spinner("Reading the models and the data…"):
@@ -181,8 +200,7 @@ def decision_on(space: Workspace, loaded: Loaded, settings: Settings, merge: Mer
     evaluation = evaluate(
         loaded.portfolio, merge, delta=settings.delta, validation=loaded.validation
     )
-    all_in = counts_tuning(space.state.assessment)
-    request = Request(settings.target, space.ledger_name, all_in=all_in)
+    request = Request(settings.target, space.ledger_name, assessment=space.state.assessment)
     return decide(evaluation, space.ledger.read(), request)
 
 
@@ -195,7 +213,7 @@ def forget() -> None:
     frontiers = (combination, selection, cuts, joint, retraining)
     for module in (scorer, checks, compatibility, checkpoint, *frontiers, routes):
         module.forget()
-    for key in st.session_state.keys() - {"workspace_name"}:
+    for key in st.session_state.keys() - {"workspace_name", *access.SESSION_KEYS}:
         del st.session_state[key]
 
 

@@ -10,15 +10,16 @@ from streamlit.navigation.page import StreamlitPage
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.demos import recipes
 from dpmerge_core.release import draws
-from dpmerge_core.report.case import Case
+from dpmerge_core.release import proposal as proposals
+from dpmerge_core.release.decision import Decision
 from dpmerge_core.workspace import weights
 from dpmerge_core.workspace.store import OWN, Workspace
 from dpmerge_ui.shell import state
+from dpmerge_ui.team import access
 
 # title: the page's file, which is also its address
 _STEPS = {"Models": "models", "Merge": "merge", "Decide": "risk", "Release": "export"}
 _MORE = ("Plan", "Ledger", "Audit", "Learn", "Workspace")
-_GOING_TO = "going_to"
 _DONE, _NEXT, _LATER = "check_circle", "arrow_circle_right", "radio_button_unchecked"
 _DECIDE = {"risk": "What it means", "report": "Assessment and sign-off"}
 # The report has an address of its own, but is part of the step Decide.
@@ -47,11 +48,31 @@ def navigation(folder: Path, space: Workspace) -> StreamlitPage:
         )
         for title in _MORE
     ]
+    if access.team():
+        more.insert(0, st.Page(folder / "projects.py", title="Projects"))
     page = st.navigation({"": steps, "More": more}, position="top")
-    if (file := st.session_state.get(_GOING_TO)) and file != (page.url_path or "merge"):
+    if (file := st.session_state.get(access.GOING_TO)) and file != (page.url_path or "merge"):
         st.switch_page(f"pages/{file}.py")
-    st.session_state.pop(_GOING_TO, None)
+    st.session_state.pop(access.GOING_TO, None)
     return page
+
+
+def without_project(folder: Path) -> StreamlitPage:
+    """A link to any page of a project leads someone who is not in it to the Projects page."""
+    first = st.Page(projects := folder / "projects.py", title="Projects", default=True)
+    others = [
+        st.Page(lambda: st.switch_page(first), url_path=file.stem, visibility="hidden")
+        for file in folder.glob("*.py")
+        if file != projects
+    ]
+    return st.navigation([first, *others], position="hidden")
+
+
+def _is_approved(decision: Decision) -> bool:
+    """The confirmed figure is slow, so it is left alone while the weights are dragged about."""
+    rough = proposals.proposal_of(decision.proposed, decision.to_sign, decision.request.assessment)
+    same = any(proposals.same_merge(one.proposal, rough) for _, one in decision.ledger.decisions)
+    return same and bool(decision.approval.granted)
 
 
 def _done(space: Workspace) -> set[str]:
@@ -69,8 +90,7 @@ def _done(space: Workspace) -> set[str]:
         decision = state.decision_on(space, state.Loaded(loaded.portfolio), settings, merge)
         if decision.to_sign.within(settings.target):
             done.add("Merge")
-        assessment = space.state.assessment
-        if assessment.answers.get("decision") and "decision" in Case(decision, assessment).answers:
+        if _is_approved(decision):
             done.add("Decide")
         if not (decision.without_files or decision.understated):
             request = draws.request_id(loaded.portfolio, merge)
@@ -96,5 +116,5 @@ def next_button(label: str, file: str, *, primary: bool = True) -> None:
         icon=":material/arrow_forward:",
         icon_position="right",
         # Kept until that page runs. A slider's rerun can cut a run short, and lose a plain click.
-        on_click=lambda: st.session_state.update({_GOING_TO: file}),
+        on_click=lambda: st.session_state.update({access.GOING_TO: file}),
     )

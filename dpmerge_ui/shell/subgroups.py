@@ -10,8 +10,10 @@ from dpmerge_core.portfolio.model import Model
 from dpmerge_core.report import losses
 from dpmerge_core.scoring.breakdown import Part, breakdown
 from dpmerge_core.scoring.metrics import METRICS
+from dpmerge_core.team.seats import Right
 from dpmerge_ui.shell import state, words
 from dpmerge_ui.shell.state import Loaded
+from dpmerge_ui.team import access
 
 _MOST_COLUMNS = 64
 _MOST_ROWS = 100
@@ -48,7 +50,7 @@ def choices(loaded: Loaded) -> None:
                 lambda s, new: setattr(s.scoring, "threshold", new),
             ),
         )
-    if data and (columns := data.group_columns):
+    if data and access.may(Right.EDIT) and (columns := data.group_columns):
         st.selectbox(
             "Subgroups",
             list(dict.fromkeys(filter(None, [*columns, data.group]))),

@@ -169,7 +169,9 @@ def test_a_presentation_has_no_symbols_and_the_steps_show_what_is_done(url):
             text = page.get_by_test_id("stMain").inner_text()
             assert re.findall(r".*(?:[σδρ]|\b(?:q|PLD|RDP)\b).*", text) == [], name
         page.get_by_role("tab", name="Sign-off").click()
-        page.get_by_text("Do not release").click()
+        page.get_by_role("radio", name="Release", exact=True).click()
+        page.get_by_label("Signed off by").fill("The board")
+        page.get_by_role("button", name="Record the decision").click()
         expect(page.get_by_test_id("stTopNavLink").nth(2)).to_contain_text("check_circle")
 
 

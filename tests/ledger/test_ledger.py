@@ -22,6 +22,7 @@ from dpmerge_core.workspace import copying
 from dpmerge_core.workspace.store import Workspace
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "ledger-1.sqlite"
+pytestmark = pytest.mark.usefixtures("either_database")
 
 
 def renyi(*phases, order=7.5):
@@ -232,7 +233,9 @@ def processes():
     context.set_forkserver_preload(["test_ledger"])
 
     def run(home, jobs):
-        started = [context.Process(target=at_home, args=(home, *job)) for job in jobs]
+        place = {"DPMERGE_HOME": str(home)}
+        place["DPMERGE_DATABASE_URL"] = os.environ.get("DPMERGE_DATABASE_URL", "")
+        started = [context.Process(target=at_home, args=(place, *job)) for job in jobs]
         for process in started:
             process.start()
         for process in started:
@@ -242,8 +245,8 @@ def processes():
     return context, run
 
 
-def at_home(home, *job):
-    os.environ["DPMERGE_HOME"] = str(home)
+def at_home(place, *job):
+    os.environ.update(place)
     attempt(*job)
 
 
@@ -284,22 +287,30 @@ def test_a_killed_export_is_recorded_and_its_retry_is_free(tmp_path, home, proce
         ),
     ],
 )
-def test_verify_finds_tampering(cli, change, words):
+def test_verify_finds_tampering(cli, request, either_database, change, words):
     ledger.register("d", epsilon=3)
     for note in ("one", "two", "three"):
         commands.add_outside(store.installation(), "d", planning.run_from("x", rho=0.01), note=note)
     assert cli("ledger", "verify", "--head", store.installation().verify()[-1].hash)[0] == 0
     assert cli("ledger", "verify", "--head", "f" * 64)[0] == 1
-    with closing(sqlite3.connect(store.installation().path)) as db:
-        with pytest.raises(sqlite3.IntegrityError, match="append-only"):
-            db.executescript(change)
-        db.executescript(f"DROP TRIGGER no_update; DROP TRIGGER no_delete; {change}")
+    if either_database:
+        db = request.getfixturevalue("postgres").connect(either_database)
+        run, unguard = db.execute, "ALTER TABLE entries DISABLE TRIGGER USER"
+    else:
+        db = sqlite3.connect(store.own_file())
+        run, unguard = db.executescript, "DROP TRIGGER no_update; DROP TRIGGER no_delete"
+    with closing(db):
+        with pytest.raises(db.DatabaseError, match="append-only"):
+            run(change)
+        run(f"{unguard}; {change}")
     status, _, err = cli("ledger", "verify")
     assert status == 1 and words in err
 
 
-def test_a_ledger_of_format_1_opens_whole(tmp_path):
-    shutil.copyfile(FIXTURE, store.installation().path)
+def test_a_ledger_of_format_1_opens_whole(tmp_path, cli, either_database):
+    shutil.copyfile(FIXTURE, store.own_file())
+    if either_database:
+        assert cli("ledger", "import", store.own_file())[0] == 0
     kinds = [entry.body.kind for entry in store.installation().verify()]
     assert kinds == [
         "budget",

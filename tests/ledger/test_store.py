@@ -15,7 +15,7 @@ from pytest import approx
 
 import dpmerge
 from dpmerge import InputError, Merge, Refused, ledger
-from dpmerge_core.ledger import database, schema, store
+from dpmerge_core.ledger import database, schema, sqlite, store
 
 RELEASE = Path(__file__).parents[1] / "fixtures" / "release-1"
 
@@ -38,7 +38,7 @@ def add(cli):
 
 
 def test_the_migrations_give_the_schema(path):
-    with database.transaction(path, write=False) as connection:
+    with sqlite.transaction(path, write=False) as connection:
         assert compare_metadata(MigrationContext.configure(connection), schema.metadata) == []
 
 
@@ -55,7 +55,7 @@ def test_a_damaged_ledger_is_not_taken_for_a_new_one(path, cli, content):
     ("pragma", "words"), [("max_page_count = 1", "disk is full"), ("query_only = 1", "permission")]
 )
 def test_a_full_or_read_only_ledger_is_not_called_damaged(path, cli, monkeypatch, pragma, words):
-    connect = database._connect
+    connect = sqlite._connect
     with closing(connect(path)) as connection:
         connection.execute("VACUUM")
 
@@ -63,7 +63,7 @@ def test_a_full_or_read_only_ledger_is_not_called_damaged(path, cli, monkeypatch
         (connection := connect(path)).execute(f"PRAGMA {pragma}")
         return connection
 
-    monkeypatch.setattr(database, "_connect", limited)
+    monkeypatch.setattr(sqlite, "_connect", limited)
     status, _, err = add(cli)
     assert status == 2 and words in err and "backup" not in err
     assert cli("ledger", "show")[0] == 0
@@ -79,7 +79,7 @@ def test_a_writer_holds_up_writers_and_no_reader(path, cli, monkeypatch):
 
 
 def test_a_newer_ledger_is_left_alone(path, cli):
-    with database.transaction(path, write=True) as connection:
+    with sqlite.transaction(path, write=True) as connection:
         connection.execute(sa.text("UPDATE alembic_version SET version_num = '99'"))
     assert "Upgrade dpmerge" in cli("ledger", "show")[2]
 

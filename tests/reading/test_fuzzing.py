@@ -21,7 +21,7 @@ import dpmerge
 from dpmerge_core.formats.assessment import Assessment, Baseline, RegisteredRisk, to_json
 from dpmerge_core.formats.workspace import Settings
 from dpmerge_core.reading.tables.columns import COLUMNS
-from dpmerge_core.report import assessment
+from dpmerge_core.release import assessment
 from dpmerge_core.workspace import copying, packing
 from dpmerge_core.workspace.store import Workspace
 

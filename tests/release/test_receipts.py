@@ -137,7 +137,7 @@ def test_loading_and_deciding_leave_the_ledger_alone(tmp_path, monkeypatch):
     shutil.move(export(models(tmp_path, a={"seed": 1}), [1]).folder, tmp_path / "v1")
     state = ledger_state()
     export(models(tmp_path, b=3), [1])
-    monkeypatch.setattr(store.database, "transaction", lambda *a, **k: pytest.fail("it was opened"))
+    monkeypatch.setattr(store.sqlite, "transaction", lambda *a, **k: pytest.fail("it was opened"))
     evaluation = evaluate(models(tmp_path, c={"parent": "v1", "seed": 1}), Merge("lc", [1]))
     decision = decide(evaluation, state)
     assert evaluation.certified.finite and not decision.figure.finite

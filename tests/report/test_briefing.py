@@ -30,11 +30,11 @@ PAIR = {
 
 def case_of(found, method="lc", weights=None, target=None, answers=None, **options):
     evaluation = account(found, method, weights, **options)
-    return Case(decided(evaluation, target), Assessment(answers or {}))
+    return Case(decided(evaluation, target, assessment=Assessment(answers or {})))
 
 
-def text_of(case, **options):
-    return html.unescape(page.html(case, **options).decode())
+def text_of(case):
+    return html.unescape(page.html(case).decode())
 
 
 def with_groups(path, name=ODD):
@@ -170,11 +170,26 @@ def test_a_policy_that_counts_tuning_holds_at_every_point(tmp_path):
 
 def test_users_text_stays_text(tmp_path):
     found = portfolio(tmp_path, row(ODD, unit=ODD), row("b", 3, unit=ODD))
+    dpmerge.signoff(found, Merge("lc", [1, 1]), "consult", signatory=ODD)
     case = case_of(found, answers={"title": ODD, "purpose": f"{ODD}\ud800"})
-    made = page.html(case, status=ODD).decode()
+    made = page.html(case).decode()
     assert made.count("</script>") == 1 and "<img" not in made and "<!--" not in made
-    for start in ("<h1>", '<p id="status">', "The average of ", "for one ", "<dd>"):
+    for start in ("<h1>", "authority', by ", "The average of ", "for one ", "<dd>"):
         assert start + ODD in html.unescape(made)
+
+
+def test_it_says_where_the_decision_stands(tmp_path):
+    def status(weights, **answers):
+        return re.search(
+            '"status">(.*)</p>', text_of(case_of(found, "lc", weights, None, answers))
+        )[1]
+
+    found = models(tmp_path, a=3, lr1_seed4711=3)
+    assert status([1, 1]) == "Nobody has decided on this proposal."
+    assert "typed (Release, Bo). It is not in" in status([1, 1], decision="Release", signatory="Bo")
+    dpmerge.signoff(found, Merge("lc", [1, 1]), "release", signatory="Ada")
+    assert status([1, 1]).startswith("The decision is 'Release', by Ada")
+    assert "open again" in status([1, 3]) and "lr1_seed… from 50" in status([1, 3])
 
 
 def test_no_path_or_seed_is_sent(tmp_path):

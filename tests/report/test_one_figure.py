@@ -14,8 +14,9 @@ from dpmerge_core.formats.workspace import Settings
 from dpmerge_core.ledger import answers, log
 from dpmerge_core.ledger.store import installation
 from dpmerge_core.merging.evaluation import evaluate
+from dpmerge_core.release import assessment
 from dpmerge_core.release.decision import Request, decide
-from dpmerge_core.report import assessment, content
+from dpmerge_core.report import content
 from dpmerge_core.report.case import Case
 from dpmerge_core.report.guidance import GUIDANCE
 from dpmerge_core.scoring.scorer import scorer_for
@@ -36,8 +37,8 @@ def pages(case):
 
 def test_a_policy_that_counts_tuning_holds_on_the_tiles_the_report_and_the_export(tmp_path):
     found = models(tmp_path, a=3, b=1.5)
-    asked = decision(found, [1, 0], target=1, all_in=True)
-    case = Case(asked, Assessment({"counts_tuning": "Yes"}))
+    asked = decision(found, [1, 0], target=1, assessment=Assessment({"counts_tuning": "Yes"}))
+    case = Case(asked)
     view = readout.View(installation(), True, False)
     shown = readout.reading(scorer_for(found, None), Settings(1, weights={"a": 1}), view)
     assert asked.to_sign.pld == approx(oracles.pld((3, 0.02, 1000), (1.5, 0.02, 1000)), rel=2e-3)
@@ -55,9 +56,8 @@ def test_the_summary_has_a_refusal_an_override_and_a_risk_that_stays_high(tmp_pa
     assert "The ledger refuses this merge" in first and "The budget holds" not in first + rest
     export(found, [0, 1, 0], override="The board said so")
     high = RegisteredRisk("Exposure", "Probable", "Severe", "None", "Probable", "Severe")
-    first, _ = pages(
-        Case(decision(found, [0, 1, 0]), Assessment({"purpose": "Long. " * 99}, [high]))
-    )
+    given = Assessment({"purpose": "Long. " * 99}, [high])
+    first, _ = pages(Case(decision(found, [0, 1, 0], assessment=given)))
     assert "The board said so" in first and "stays high after its measures: Exposure" in first
     assert "…" not in first
     assert "Not that" in answers.promise(ledger_state().find(DATASET))

@@ -16,7 +16,8 @@ from dpmerge_core.common.display import show_epsilon
 from dpmerge_core.formats.assessment import Action, Assessment, Baseline, RegisteredRisk, to_json
 from dpmerge_core.formats.workspace import Settings
 from dpmerge_core.ledger.store import installation
-from dpmerge_core.report import assessment, caveats, comparison, content, rendering
+from dpmerge_core.release import assessment
+from dpmerge_core.report import caveats, comparison, content, rendering
 from dpmerge_core.report.blocks import OPEN
 from dpmerge_core.report.case import Case
 from dpmerge_ui.live import readout
@@ -24,8 +25,8 @@ from dpmerge_ui.live import readout
 ODD = 'Zoë <b>#1</b> $x$ _a_ *b* @c \\d "e" #panic()'
 
 
-def case_of(evaluation, target=None, *more, **options):
-    return Case(decided(evaluation, target), *more, **options)
+def case_of(evaluation, target=None, answers=None, **options):
+    return Case(decided(evaluation, target, assessment=answers or Assessment()), **options)
 
 
 def pages(made):
@@ -85,14 +86,12 @@ def test_the_figure_to_sign_can_be_recomputed_from_the_annex(two, policy, sigmas
 
 
 def test_a_sign_off_does_not_carry_over_to_another_figure(two):
-    first = case_of(account(two, "lc", [1, 0, 0]))
-    signed = Assessment({"signatory": "The controller", "decision": "Release"})
-    signed.signed_for = dict.fromkeys(signed.answers, first.headline)
+    dpmerge.signoff(two, dpmerge.Merge("lc", [1, 0, 0]), "release", signatory="The controller")
     for weights, carried in (([1, 0, 0], True), ([1, 1, 0], False)):
-        summary = pages(
-            rendering.pdf(content.blocks(case_of(account(two, "lc", weights), None, signed)))
-        )[0]
-        assert ("The controller" in summary) == ("Decision Release" in summary) == carried
+        summary = pages(rendering.pdf(content.blocks(case_of(account(two, "lc", weights)))))[0]
+        assert ("Signed off by The controller" in summary) == carried
+        assert ("Decision Release" in summary) == carried
+        assert ("The decision is open again" in summary) != carried
 
 
 def test_answers_switch_caveats_on_and_off(two):

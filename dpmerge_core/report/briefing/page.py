@@ -10,7 +10,8 @@ from pathlib import Path
 import jinja2
 
 from dpmerge_core.portfolio import evidence
-from dpmerge_core.report import assessment, caveats, comparison, content, context, risks
+from dpmerge_core.release import assessment
+from dpmerge_core.report import caveats, comparison, content, context, risks
 from dpmerge_core.report.briefing import doubts, drawing, readings
 from dpmerge_core.report.briefing.drawing import Scale
 from dpmerge_core.report.briefing.readings import FEWEST_ROWS, Reading
@@ -19,8 +20,7 @@ from dpmerge_core.report.case import Case
 _OPEN = " (Open: whether this applies.)"
 
 
-def html(case: Case, status: str = "") -> bytes:
-    """`status` is one line on where the decision stands. It is shown with the proposal."""
+def html(case: Case) -> bytes:
     evaluation, points = case.evaluation, readings.of(case)
     proposal = next(one for one in points if one.is_proposal)
     sizes = {name: part.rows for one in points for name, part in one.groups.items()}
@@ -35,7 +35,7 @@ def html(case: Case, status: str = "") -> bytes:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     ).from_string(_read("briefing.html"))
     page = template.render(
-        status=status,
+        status=_status(case),
         case=case,
         title=case.answers.get("title", "Privacy of a machine-learning model"),
         today=date.today().isoformat(),
@@ -68,6 +68,12 @@ def html(case: Case, status: str = "") -> bytes:
     )
     # UTF-8 has no place for a lone surrogate.
     return page.encode(errors="replace")
+
+
+def _status(case: Case) -> str:
+    approval = case.approval
+    needed = "" if approval.decided else approval.needed
+    return doubts.discreet(" ".join(filter(None, [approval.sentence, needed, case.typed_sign_off])))
 
 
 def _alarms(case: Case, proposal: Reading) -> list[str]:

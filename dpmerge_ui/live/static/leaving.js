@@ -7,7 +7,7 @@ let typed = null;
 const isRunning = () => !!document.querySelector('[data-test-script-state="running"]');
 const pause = () => new Promise((resolve) => setTimeout(resolve, 30));
 
-async function saved(edit) {
+export async function saved(edit) {
   const since = Date.now();
   while (!isRunning() && Date.now() - since < TO_START) await pause();
   while (isRunning() && Date.now() - since < TO_SAVE) await pause();

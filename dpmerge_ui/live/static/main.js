@@ -1,6 +1,7 @@
 // Streamlit calls this for each part, and again whenever a part's data changes.
 import "./leaving.js";
 import { mountPlot } from "./plot.js";
+import { watchSignIn } from "./sign_in.js";
 import { mountSliders } from "./sliders.js";
 import { fromPage } from "./store.js";
 import { mountTable } from "./table.js";
@@ -12,7 +13,7 @@ const PARTS = {
   plot: mountPlot,
   table: mountTable,
   // Every page has this one, so that this module is loaded.
-  page() {},
+  page: (root, { data, setTriggerValue }) => data.team && watchSignIn(setTriggerValue),
   exact: (root, { data }) => fromPage(data),
 };
 

@@ -19,11 +19,16 @@ def upgrade() -> None:
         sa.Column("hash", sa.Text, nullable=False),
     )
     op.bulk_insert(head, [{"number": 0, "hash": "0" * 64}])
-    for change in ("update", "delete"):
+    refuse = "BEGIN SELECT RAISE(ABORT, 'entries are append-only'); END"
+    changes = ["update", "delete"]
+    if op.get_bind().dialect.name == "postgresql":
         op.execute(
-            f"CREATE TRIGGER no_{change} BEFORE {change} ON entries "
-            "BEGIN SELECT RAISE(ABORT, 'entries are append-only'); END"
+            "CREATE OR REPLACE FUNCTION append_only() RETURNS trigger LANGUAGE plpgsql "
+            "AS $$ BEGIN RAISE 'entries are append-only'; END $$"
         )
+        refuse, changes = "EXECUTE FUNCTION append_only()", [*changes, "truncate"]
+    for change in changes:
+        op.execute(f"CREATE TRIGGER no_{change} BEFORE {change} ON entries {refuse}")
     for table in (
         "ties (fingerprint TEXT, position TEXT, steps INTEGER, run_key TEXT)",
         "borrowed_keys (run_key TEXT)",

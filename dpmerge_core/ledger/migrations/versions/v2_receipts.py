@@ -30,8 +30,9 @@ def upgrade() -> None:
     op.bulk_insert(facts, [{"body": body} for body in dict.fromkeys(map(json.dumps, found))])
     for table in ("ties", "borrowed_keys", "draws", "draw_runs", "releases", "epsilons", "seeds"):
         op.drop_table(table)
-    # The first release reads this, and then leaves the file alone.
-    op.execute("PRAGMA user_version = 2")
+    if op.get_bind().dialect.name == "sqlite":
+        # The first release reads this, and then leaves the file alone.
+        op.execute("PRAGMA user_version = 2")
 
 
 def _rows(query: str) -> list[Any]:

@@ -1,18 +1,26 @@
 """The guided assessment, in the order of GDPR Article 35(7) and the ICO's template."""
 
+import difflib
+from collections import Counter
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pydantic
 
+from dpmerge_core.common.display import quoted
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.assessment import FORMAT, FORMAT_VERSION, Assessment
+from dpmerge_core.formats.ledger import DECISIONS
 from dpmerge_core.formats.stored import first_fault
 from dpmerge_core.reading.tables import runs_table
 
 YES, NO = "Yes", "No"
 LIKELIHOODS = ("Remote", "Possible", "Probable")
 SEVERITIES = ("Minimal", "Significant", "Severe")
+HARMS = ("singling_out", "attribute", "reconstruction")
 
 
 @dataclass(frozen=True)
@@ -104,22 +112,16 @@ SECTIONS = {
         Question("dpo_advice", "The data protection officer's advice"),
         Question("dpo", "Data protection officer", kind="short"),
         Question("advice_followed", "Is the advice accepted? If not, why not?"),
-        Question(
-            "decision",
-            "Decision",
-            (
-                "Release",
-                "Release once the actions are done",
-                "Do not release",
-                "Consult the supervisory authority",
-            ),
-        ),
-        Question("signatory", "Signed off by", kind="short"),
-        Question("signed_on", "Signed on", kind="date"),
         Question("review_on", "To be reviewed on", kind="date"),
     ),
 }
 QUESTIONS = {question.key: question for section in SECTIONS.values() for question in section}
+# A file may hold these too. A typed refusal stops an export, but only the ledger can approve one.
+TYPED_SIGN_OFF = {
+    "decision": Question("decision", "Decision", DECISIONS),
+    "signatory": Question("signatory", "Signed off by"),
+    "signed_on": Question("signed_on", "Signed on"),
+}
 
 
 def counts_tuning(assessment: Assessment) -> bool:
@@ -136,7 +138,7 @@ def level(likelihood: str, severity: str) -> str | None:
 
 def read(path: Path) -> Assessment:
     try:
-        document = runs_table.read_json(path)
+        document = runs_table.read_json(path, partial(_object, path))
         if (document["format"], document["format_version"]) != (FORMAT, FORMAT_VERSION):
             raise KeyError("format")
         found = pydantic.TypeAdapter(Assessment).validate_python(document)
@@ -147,13 +149,46 @@ def read(path: Path) -> Assessment:
     except (KeyError, TypeError):
         raise InputError(
             f"{path.name}: this is not an assessment that this dpmerge reads. Save one in the "
-            "app, under Decide."
+            f'app, under Decide, or give it "format": "{FORMAT}" and "format_version": '
+            f"{FORMAT_VERSION}."
         ) from None
+    _check_keys(path, document, [*vars(found), *QUESTIONS, *TYPED_SIGN_OFF], vars(found))
+    for table in ("risks", "actions", "baselines"):
+        for given, row in zip(document.get(table, ()), getattr(found, table), strict=True):
+            _check_keys(path, given, vars(row), vars(row))
     for key, answer in found.answers.items():
-        if key not in QUESTIONS:
+        if (question := QUESTIONS.get(key) or TYPED_SIGN_OFF.get(key)) is None:
             raise InputError(f"{path.name}: there is no question {key[:60]!r}. Correct its key.")
-        if (choices := QUESTIONS[key].choices) and answer:
-            if not (same := [c for c in choices if c.casefold() == answer.strip().casefold()]):
-                raise InputError(f"{path.name}: {key} must be one of: {', '.join(choices)}.")
-            found.answers[key] = same[0]
+        if question.choices:
+            found.answers[key] = _choice(path, key, answer, question.choices)
+    for key in found.harms.keys() - HARMS:
+        raise InputError(f"{path.name}: harms has {quoted(key)}. Use: {', '.join(HARMS)}.")
+    for at, risk in enumerate(found.risks):
+        for scale, choices in (("likelihood", LIKELIHOODS), ("severity", SEVERITIES)):
+            for key in (scale, f"{scale}_after"):
+                setattr(risk, key, _choice(path, f"risks.{at}.{key}", getattr(risk, key), choices))
     return found
+
+
+def _object(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if twice := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise InputError(f"{path.name}: {quoted(twice[0])} is given twice. Keep one.")
+    return dict(pairs)
+
+
+def _check_keys(
+    path: Path, given: Iterable[str], meant: Collection[str], known: Collection[str]
+) -> None:
+    """A later release may add keys, but a slip would drop answers, such as one that raises ε."""
+    for key in given:
+        near = difflib.get_close_matches(key.strip().lower(), meant, 1, 0.8)
+        if near and key not in known:
+            fix = f"Spell it '{near[0]}'" if near[0] in known else "Put it under 'answers'"
+            raise InputError(f"{path.name}: {quoted(key)} would be passed over. {fix}.")
+
+
+def _choice(path: Path, key: str, answer: str, choices: tuple[str, ...]) -> str:
+    spellings = {one.casefold(): one for one in ("", *choices)}
+    if (chosen := spellings.get(answer.strip().casefold())) is None:
+        raise InputError(f"{path.name}: {key} must be one of: {', '.join(choices)}.")
+    return chosen

@@ -1,0 +1,151 @@
+"""Whether the people who answer for a release have decided on this very proposal."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from dpmerge_core.common.display import quoted
+from dpmerge_core.common.errors import Notice
+from dpmerge_core.formats.assessment import Assessment
+from dpmerge_core.formats.ledger import CONDITIONAL, PERMITTING, DecisionEntry, Proposal
+from dpmerge_core.ledger.state import LedgerState
+from dpmerge_core.merging.evaluation import Evaluation
+from dpmerge_core.portfolio.units import name_key
+from dpmerge_core.release import proposal as proposals
+
+Decided = tuple[int, DecisionEntry]  # with its number in the ledger
+ACTIONS_DONE = "actions-done"
+
+
+@dataclass(frozen=True)
+class Approval:
+    decided: Decided | None = None  # the decision on this very proposal
+    reopened: Decided | None = None  # or else the last one on these models
+    changes: tuple[str, ...] = ()  # since that
+    needed: str = ""  # why it cannot be exported without an approval
+    shared: bool = False  # whether the ledger is an organisation's
+
+    @property
+    def granted(self) -> Decided | None:
+        return self.decided if self.decided and self.decided[1].decision in PERMITTING else None
+
+    @property
+    def sentence(self) -> str:
+        if self.decided:
+            return f"The decision is {_cited(self.decided)}"
+        if self.reopened:
+            before = f"The decision is open again. It was {_cited(self.reopened)}"
+            return " ".join([before, *self.changes])
+        return "Nobody has decided on this proposal."
+
+    @property
+    def stop(self) -> str | None:
+        """Why it may not be exported."""
+        if self.granted or not (self.decided or self.needed):
+            return None
+        if self.decided:
+            return f"{self.sentence} Only a new decision lets it be exported."
+        where = "on the team's server" if self.shared else "in the app, or with `dpmerge signoff`"
+        return f"{self.needed} {self.sentence} Have it approved under Decide {where}."
+
+    @property
+    def warning(self) -> Notice | None:
+        message = f"This export has no approval. {self.sentence}"
+        return Notice("reopened", message) if self.reopened and not self.stop else None
+
+    @property
+    def condition(self) -> Notice | None:
+        if not (self.granted and self.granted[1].decision == CONDITIONAL):
+            return None
+        return Notice(ACTIONS_DONE, f"The actions are done. {self.sentence}")
+
+
+def _cited(decided: Decided) -> str:
+    number, body = decided
+    comment = f" Their comment: {body.comment.rstrip('.')}." if body.comment else ""
+    return f"'{body.decision}', by {body.signatory} on {body.time[:10]} (entry {number}).{comment}"
+
+
+def standing(
+    evaluation: Evaluation,
+    ledger: LedgerState,
+    dataset: str,
+    assessment: Assessment,
+    proposal: Callable[[], Proposal],
+) -> Approval:
+    """`proposal` is called only where there is a decision to hold it against, since it is slow."""
+    portfolio = evaluation.portfolio
+    chosen = evaluation.merge.chosen(portfolio)[0]
+    # A public starting point ties no two projects together.
+    models = [*chosen, *(one for one in portfolio.of_their_runs(chosen) if one.steps)]
+    models += [one for one in portfolio.with_ancestors(chosen) if one.steps]
+    ours = ledger.with_sources(model.fingerprint for model in models if model.checkpoint)
+
+    def about(fingerprints: set[str], names: set[str]) -> list[Decided]:
+        """A refusal follows its models to any dataset's name. An approval holds for one."""
+        found = []
+        for number, body in ledger.decisions:
+            is_here = name_key(body.dataset) == name_key(dataset)
+            counts = body.decision not in PERMITTING or (is_here and ledger.accepts(body))
+            # By name too, or a checkpoint in another precision would shed a refusal.
+            if counts and any(
+                one.fingerprint in fingerprints or (is_here and one.name in names)
+                for one in body.proposal.inputs
+            ):
+                found.append((number, body))
+        return found
+
+    related = about(ours, {model.name for model in models})
+    refusals = _standing_refusals(related)
+    needed = _needed(evaluation, ledger, dataset, ours, assessment, refusals)
+    stands = partial(Approval, needed=needed, shared=ledger.shared)
+    # All the weight may have moved to the table's other models.
+    if not (related := related or about(set(), set(portfolio.names))):
+        return stands()
+    now = proposal()
+    same = [one for one in related if proposals.same_merge(one[1].proposal, now)]
+    for number, body in reversed(same):
+        if not proposals.changes(body.proposal, now):
+            # Whoever refused may have rounded the weights, or had the table without its files.
+            if body.decision in PERMITTING and refusals and refusals[-1][0] > number:
+                since = f"Since then, a merge of these models has had {_cited(refusals[-1])}"
+                return stands(None, (number, body), (since,))
+            return stands((number, body))
+        if body.decision not in PERMITTING:
+            break  # Going back to earlier answers does not undo it.
+    last = (same or related)[-1]
+    return stands(None, last, tuple(proposals.changes(last[1].proposal, now)))
+
+
+def _standing_refusals(related: list[Decided]) -> list[Decided]:
+    """Only a later decision on that very proposal takes the place of one."""
+    return [
+        (number, body)
+        for at, (number, body) in enumerate(related)
+        if body.decision not in PERMITTING
+        and all(proposals.changes(body.proposal, later.proposal) for _, later in related[at + 1 :])
+    ]
+
+
+def _needed(
+    evaluation: Evaluation,
+    ledger: LedgerState,
+    dataset: str,
+    fingerprints: set[str],
+    assessment: Assessment,
+    refusals: list[Decided],
+) -> str:
+    names = {name_key(dataset), name_key(evaluation.portfolio.dataset or dataset)}
+    for key, one in ledger.datasets.items():
+        if one.needs_approval and (key in names or one.knows_any(fingerprints)):
+            return f"{quoted(one.name)} requires approval before any export."
+    # Or a refusal could be shed by changing a weight or an answer a little.
+    if refusals:
+        number, body = refusals[-1]
+        return (
+            f"Entry {number} says '{body.decision}' of a merge of these models, so any merge of "
+            "them needs a later approval."
+        )
+    if (typed := assessment.answers.get("decision", "").strip()) and typed not in PERMITTING:
+        return f"The assessment says '{typed}'."
+    return ""

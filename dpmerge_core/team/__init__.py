@@ -1,0 +1,1 @@
+"""A team's server: its settings, its projects, and what each role may do."""

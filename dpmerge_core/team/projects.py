@@ -1,0 +1,85 @@
+"""Makes projects, changes their members, and finds the proposals that wait in them."""
+
+from dataclasses import replace
+
+from dpmerge_core.common.display import quoted
+from dpmerge_core.common.errors import InputError
+from dpmerge_core.formats.ledger import PERMITTING, ProposalEntry
+from dpmerge_core.formats.team import Project, Role
+from dpmerge_core.ledger import commands
+from dpmerge_core.ledger.state import LedgerState
+from dpmerge_core.ledger.store import installation
+from dpmerge_core.portfolio.units import name_key
+from dpmerge_core.release import proposal as proposals
+from dpmerge_core.team import roster
+from dpmerge_core.team.config import user_key
+from dpmerge_core.team.seats import Right, Seat
+from dpmerge_core.team.sign_in import NotAllowed, SignIn
+from dpmerge_core.team.space import ProjectSpace
+from dpmerge_core.workspace.store import new_token
+
+Submitted = tuple[int, ProposalEntry]  # with its number in the ledger
+
+
+def _need_server_admin(sign_in: SignIn) -> None:
+    """A project's admins control its dataset's budget, so not everyone may name a dataset."""
+    if not (sign_in.is_server_admin and sign_in.holds):
+        raise NotAllowed("Only the server's admins make and delete projects.")
+
+
+def create(sign_in: SignIn, name: str, dataset: str, *, needs_approval: bool) -> Seat:
+    _need_server_admin(sign_in)
+    name = commands.clean(name, "The project's name", 80)
+    dataset = commands.clean(dataset, "The dataset's name")
+    known = installation().read().find(dataset)
+    project = Project(id=new_token(), name=name, dataset=known.name if known else dataset)
+    with roster.changing() as found:
+        if any(name_key(one.name) == name_key(name) for one in found.projects.values()):
+            raise InputError(f"There is a project {quoted(name)} already. Choose another name.")
+        found.projects[project.id] = project
+    seat = Seat(sign_in, project.id)
+    if needs_approval:
+        commands.require_approval(replace(installation(), author=seat), project.dataset)
+    return seat
+
+
+def delete(seat: Seat) -> None:
+    """With its uploads. Its entries stay in the ledger."""
+    _need_server_admin(seat.sign_in)
+    ProjectSpace(seat).delete()
+    with roster.changing() as found:
+        del found.projects[seat.project_id]
+
+
+def set_role(seat: Seat, user: str, role: Role | None) -> None:
+    """None removes them."""
+    user = user_key(commands.clean(user, "The member's name"))
+    if role and any(mark in user for mark in ",;<"):
+        raise InputError("Add one member at a time, by the bare address that they sign in with.")
+    with roster.changing() as found:
+        seat.need(Right.MANAGE)
+        members = found.projects[seat.project_id].members
+        if role:
+            members[user] = role
+        else:
+            members.pop(user, None)
+
+
+def waiting(project_id: str, ledger: LedgerState) -> Submitted | None:
+    """The project's last proposal, unless it has been decided on since."""
+    ours = (one for one in reversed(ledger.proposals) if one[1].project == project_id)
+    if (last := next(ours, None)) is None:
+        return None
+    decided = any(
+        number > last[0]
+        and name_key(body.dataset) == name_key(last[1].dataset)
+        and (body.decision not in PERMITTING or ledger.accepts(body))
+        and not proposals.changes(body.proposal, last[1].proposal)
+        for number, body in ledger.decisions
+    )
+    return None if decided else last
+
+
+def waits_for(seat: Seat, ledger: LedgerState) -> Submitted | None:
+    found = waiting(seat.project_id, ledger)
+    return found if found and seat.may(Right.DECIDE) and found[1].by != seat.name else None

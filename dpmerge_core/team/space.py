@@ -1,0 +1,70 @@
+"""A project's workspace, as one member has it."""
+
+import copy
+import hashlib
+from dataclasses import replace
+from typing import Self
+
+from dpmerge_core.formats.assessment import Assessment
+from dpmerge_core.formats.workspace import Scoring
+from dpmerge_core.ledger.store import Ledger, installation
+from dpmerge_core.team.seats import Right, Seat
+from dpmerge_core.workspace.store import OWN, Workspace, document
+
+# Fields of the state that each member has for themselves.
+_PERSONAL = ("presenting", "sign_off")
+# And those that whoever may not edit the project gets a copy of, once they change it.
+_EXPLORED = ("settings", "scorings", "audits", "plan")
+
+
+class ProjectSpace(Workspace):
+    def __init__(self, seat: Seat) -> None:
+        project, self.seat, self.edits = seat.project, seat, seat.may(Right.EDIT)
+        super().__init__(f"{project.id}-project")
+        self._own = Workspace(f"{project.id}-{hashlib.sha256(seat.name.encode()).hexdigest()[:32]}")
+        state, own = self.state, copy.deepcopy(self._own.state)
+        state.source, state.dataset = OWN, project.dataset
+        # Reading these would add them, which must not pass for an edit.
+        state.assessments.setdefault(OWN, Assessment())
+        group = state.scorings.setdefault(OWN, Scoring()).group
+        self.is_exploring = not self.edits and any(
+            getattr(own, field) not in ({}, getattr(state, field))
+            for field in ("settings", "scorings")
+        )
+        for field in self._kept_apart:
+            if field in _PERSONAL or getattr(own, field):
+                setattr(state, field, getattr(own, field))
+        # A subgroup column of their own choice could show them single rows.
+        self.scoring.group = group
+        self._as_read = document(state)
+
+    @property
+    def _kept_apart(self) -> tuple[str, ...]:
+        return _PERSONAL if self.edits else _PERSONAL + _EXPLORED
+
+    @property
+    def ledger(self) -> Ledger:
+        return replace(installation(), author=self.seat)
+
+    def reopened(self) -> Self:
+        return type(self)(self.seat)
+
+    def save(self) -> None:
+        self.seat.need(Right.SEE)
+        ours = document(self.state)
+        if own := [field for field in self._kept_apart if ours[field] != self._as_read[field]]:
+            for field in own:
+                setattr(self._own.state, field, copy.deepcopy(getattr(self.state, field)))
+                self._as_read[field] = ours[field]
+            self._own.save()
+        if self.edits or ours != self._as_read:
+            self.seat.need(Right.EDIT)
+            super().save()
+
+    def stop_exploring(self) -> None:
+        self._own.state.settings, self._own.state.scorings = {}, {}
+        self._own.save()
+
+    def delete(self) -> None:
+        self.seat.need(Right.MANAGE)
+        super().delete()
