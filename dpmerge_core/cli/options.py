@@ -169,7 +169,7 @@ def _data(parser: argparse.ArgumentParser) -> None:
     add(
         "--metric", type=str.lower, help="default: accuracy, or rmse for regression",
         choices=["accuracy", "balanced_accuracy", "auc", "pr_auc", "log_loss", "calibration",
-                 "rmse"],
+                 "rmse", "loss", "perplexity"],
     )  # fmt: skip
     add("--threshold", type=float, metavar="P", help="for two classes; default: chosen for you")
     add("--group", metavar="COLUMN", help="also score each subgroup in this column")
@@ -177,6 +177,8 @@ def _data(parser: argparse.ArgumentParser) -> None:
         "--model", action="append", default=[], metavar="MODULE:FUNCTION",
         help="your own function or class, such as 'nets.py:MLP(30, hidden=64)'; repeat for several",
     )  # fmt: skip
+    add("--device", help="where to score, such as cuda, cuda:1 or mps; default: cpu")
+    add("--cluster", metavar="ADDRESS", help="a Dask scheduler, whose workers share the scoring")
     add("--tracking-uri", metavar="URI", help="MLflow's store; default: MLFLOW_TRACKING_URI")
     add("--trust", action="store_true", help="accept the code and hosts that dpmerge.toml names")
 
