@@ -27,6 +27,11 @@ class Mixture:
     chances: tuple[float, ...]
     count: int
 
+    @property
+    def is_sampled_gaussian(self) -> bool:
+        """One shift, which is taken always or by chance."""
+        return self.shifts[:-1] in ((), (0,))
+
 
 @dataclass(frozen=True)
 class Cost:

@@ -108,7 +108,7 @@ class Lottery:
             notes.append("No RDP: a claimed (ε, δ) does not imply one.")
         self._by_pld: Callable[[Floats], float] | None = None
         if all(has_profile(cost, delta) for cost in costs):
-            outcomes = [pld.profile(cost) for cost in costs]
+            outcomes = [pld.profile(cost, delta) for cost in costs]
             if len(costs) > 1:
                 self._by_pld = Mixer(outcomes, delta).epsilon
             else:
@@ -118,7 +118,7 @@ class Lottery:
             notes.append("No PLD: a claimed ρ does not imply one.")
         else:
             least = max(map(pld.least_delta, costs))
-            notes.append(f"No PLD: over this many steps it cannot resolve a δ below {least:.1g}.")
+            notes.append(f"No PLD: with sampling it cannot resolve a δ below {least:.1g}.")
         if not all(map(_is_covered, costs)):
             notes.append(_LOOSER)
         self._note = " ".join(notes)

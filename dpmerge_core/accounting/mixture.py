@@ -1,6 +1,7 @@
 """The privacy loss of one position: a mixture of shifted Gaussians against N(0, 1)."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,8 +10,9 @@ from scipy import special
 from dpmerge_core.accounting.cost import Mixture
 from dpmerge_core.accounting.profiles import Floats
 
-# A Gaussian has 1e-19 of its mass beyond this. That mass is charged in full.
-_REACH = 9.0
+# A Gaussian has 1e-19 of its mass beyond the first, and 2e-33 beyond the second. That mass is
+# charged in full.
+REACH, FAR_REACH = 9.0, 12.0
 _LONGEST_INTEGRAL = 400.0
 _BLOCK = 2**20
 
@@ -35,7 +37,14 @@ def log_sum_exp(terms: Floats) -> Floats:
     """Over the last axis. scipy's checks cost more than the sum at these sizes."""
     top = terms.max(axis=-1)
     # Below this, exp is slow and adds nothing.
-    return top + np.log(np.exp(np.maximum(terms - top[..., None], -600)).sum(axis=-1))
+    gaps = terms - top[..., None]
+    return top + np.log(np.exp(np.maximum(gaps, -600, out=gaps), out=gaps).sum(axis=-1))
+
+
+def _blocks(length: int, each: int) -> Iterator[slice]:
+    """Slices of `length` items of `each` numbers, which keep an array small."""
+    step = max(_BLOCK // each, 1)
+    return (slice(start, start + step) for start in range(0, length, step))
 
 
 def _loss(mixture: Mixture, x: Floats) -> Floats:
@@ -43,8 +52,8 @@ def _loss(mixture: Mixture, x: Floats) -> Floats:
     shifts = np.array(mixture.shifts)
     offsets = np.log(mixture.chances) - shifts**2 / 2
     parts = []
-    for block in np.array_split(x, 1 + len(x) * len(shifts) // _BLOCK):
-        terms = np.outer(shifts, block) + offsets[:, None]
+    for block in _blocks(len(x), len(shifts)):
+        terms = shifts[:, None] * x[block] + offsets[:, None]
         top = terms.max(axis=0)
         parts.append(top + np.log(np.exp(np.maximum(terms - top, -600)).sum(axis=0)))
     return np.concatenate(parts)
@@ -52,35 +61,40 @@ def _loss(mixture: Mixture, x: Floats) -> Floats:
 
 def _between(edges: Floats) -> Floats:
     """Standard normal mass between neighbouring edges, taken from the nearer tail."""
-    tails = special.ndtr(-np.abs(edges))
-    low, high = tails[..., :-1], tails[..., 1:]
-    straddles = (edges[..., :-1] < 0) & (edges[..., 1:] >= 0)
-    return np.where(straddles, 1 - low - high, np.abs(high - low))
+    # The distribution function, less 1 from zero on.
+    masses = np.diff(np.copysign(special.ndtr(-np.abs(edges)), -edges))
+    straddles = np.diff(np.signbit(edges))
+    return np.abs(masses + straddles)
 
 
-def _edges(mixture: Mixture) -> Floats:
+def _edges(mixture: Mixture, reach: float) -> Floats:
     """Cells of width w add about w²/6 of the loss's own variance."""
     shifts, chances = np.array(mixture.shifts), np.array(mixture.chances)
-    reach = _REACH + np.log(chances) / (2 * _REACH)
-    top = float((shifts + reach)[reach > _REACH - 3].max())
-    span = top + _REACH
-    fine = span / min(0.0125, 0.1 / max(top - _REACH, 1e-9))
-    return np.linspace(-_REACH, top, int(min(max(span / 0.06, min(fine, 1e5 / len(shifts))), 2e4)))
+    each = reach + np.log(chances) / (2 * reach)
+    top = float((shifts + each)[each > reach - 3].max())
+    span = top + reach
+    fine = span / min(0.0125, 0.1 / max(top - reach, 1e-9))
+    return np.linspace(-reach, top, int(min(max(span / 0.06, min(fine, 1e5 / len(shifts))), 2e4)))
 
 
-def losses(mixture: Mixture) -> tuple[Losses, Losses]:
+def span(mixture: Mixture) -> float:
+    """From the least of `losses` to the largest."""
+    return float(np.ptp(_loss(mixture, _edges(mixture, REACH)[[0, -1]])))
+
+
+def losses(mixture: Mixture, reach: float = REACH) -> tuple[Losses, Losses]:
     """The pessimistic connect-the-dots PLD (Doroshenko et al., 2022), to remove and to add.
 
     Each cell's mass goes to its two ends, in the shares that keep its mass under both
     distributions. Merging the ends again is post-processing, so the result dominates.
     """
-    x = _edges(mixture)
+    x = _edges(mixture, reach)
     values = np.maximum.accumulate(_loss(mixture, x))
     shifts, chances = np.array(mixture.shifts), np.array(mixture.chances)
-    present = np.zeros(len(x) - 1)
-    for part in np.array_split(np.arange(len(shifts)), 1 + len(x) * len(shifts) // _BLOCK):
-        present += chances[part] @ _between(x - shifts[part, None])
-    absent = _between(x)
+    absent, moved = _between(x), np.flatnonzero(shifts)
+    present = chances[shifts == 0].sum() * absent
+    for block in _blocks(len(moved), len(x)):
+        present += chances[moved[block]] @ _between(x - shifts[moved[block], None])
     gaps = -np.expm1(-np.maximum(np.diff(values), 1e-300))
     # Where the other distribution's mass underflows, the whole cell goes to its costlier end.
     up = ((present - np.exp(np.minimum(values[:-1], 700)) * absent) / gaps).clip(0, present)
@@ -118,8 +132,9 @@ def renyi(mixture: Mixture, orders: Floats) -> Floats:
                     slice(half - margin, half + far + 1),
                     slice(half - far, half + margin + 1),
                 )
-                log_moments[band] = np.maximum(
-                    log_sum_exp(alpha * loss[right] + log_density[right]),
-                    log_sum_exp((1 - alpha) * loss[left] + log_density[left]),
-                )
+                log_moments[band] = log_sum_exp(alpha * loss[right] + log_density[right])
+                # With one shift, removing is the larger (Mironov, Talwar and Zhang, 2019).
+                if not mixture.is_sampled_gaussian:
+                    adding = log_sum_exp((1 - alpha) * loss[left] + log_density[left])
+                    log_moments[band] = np.maximum(log_moments[band], adding)
     return (np.maximum(log_moments, 0) + 1e-14) / (orders - 1)

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 import numpy as np
-from scipy import fft, signal
+from scipy import fft
 
-from dpmerge_core.accounting import mixture, profiles
+from dpmerge_core.accounting import lattice, mixture, profiles, tails
 from dpmerge_core.accounting.cost import Cost
+from dpmerge_core.accounting.lattice import Step
 from dpmerge_core.accounting.mixture import Losses
 from dpmerge_core.accounting.profiles import Floats, Profile, Table
 from dpmerge_core.common import progress
@@ -16,19 +17,37 @@ from dpmerge_core.common import progress
 # The FFT's round-off moves δ by about a tenth of this for each step, with either sign.
 ROUND_OFF = 1e-15
 _TAIL = 1e-16
-# A grid is made coarser to keep to the first, unless that would cost over 0.1% of ε.
+# Leaves room under 1e-15 for the baselines, which share δ among the models.
+_LEAST_DELTA = 1e-17
+# A grid is made coarser to keep to this, unless that would cost over 0.1% of ε.
 _USUAL_POINTS = 2**19
-_MOST_POINTS = 2**22
-_MOST_POINTS_IN_ALL = 2**28
-# A table keeps every grid point up to this one, and then a spacing of this share of ε.
-_KNOTS = 4000
 
 _losses = lru_cache(maxsize=128)(mixture.losses)
 
 
 def least_delta(cost: Cost) -> float:
-    """Below this δ the FFT's round-off would count."""
-    return max(cost.sampled_steps, 10) / 1e13 if cost.sampled_steps else 0.0
+    """Below this δ there is no PLD figure."""
+    return _LEAST_DELTA if cost.sampled_steps else 0.0
+
+
+def is_ordinary(cost: Cost, delta: float) -> bool:
+    """Whether the allowance for a plain FFT's round-off is within 1% of this δ."""
+    return not cost.sampled_steps or delta >= _least_ordinary(cost)
+
+
+def leeway(cost: Cost, delta: float) -> float:
+    """The part of that allowance by which two machines or releases may differ in δ."""
+    return cost.sampled_steps * ROUND_OFF / 2 if is_ordinary(cost, delta) else 0.0
+
+
+def _least_ordinary(cost: Cost) -> float:
+    return max(cost.sampled_steps, 10) / 1e13
+
+
+@lru_cache(maxsize=1)
+def _parts(cost: Cost, reach: float) -> list[tuple[Losses, Losses]]:
+    """Kept whole, since a long schedule has more kinds of step than `_losses` holds."""
+    return [_losses(position, reach) for position in cost.positions]
 
 
 @lru_cache(maxsize=256)
@@ -40,8 +59,7 @@ def grid_for(cost: Cost) -> float | None:
     if not cost.sampled_steps or cost.unbounded:
         return None
     counts, means, variances, widest = [], [], [], 0.0
-    for position in cost.positions:
-        part = _losses(position)[0]
+    for position, (part, _) in zip(cost.positions, _parts(cost, mixture.REACH), strict=True):
         counts.append(position.count)
         # Equal to the mean, and free of its cancellation.
         means.append(part.masses @ (part.values + np.expm1(-part.values)))
@@ -49,78 +67,67 @@ def grid_for(cost: Cost) -> float | None:
         widest = max(widest, part.values[-1] - part.values[0])
     accurate = 0.05 * math.sqrt(max(np.average(means, weights=counts), 0))
     width = 18 * math.sqrt(np.dot(counts, variances)) + widest
-    most = min(_MOST_POINTS, _MOST_POINTS_IN_ALL // len(counts))
+    most = min(lattice.MOST_POINTS, lattice.MOST_POINTS_IN_ALL // len(counts))
     grid = max(np.clip(width / _USUAL_POINTS, accurate, 2 * accurate), width / most, 1e-9)
     return float(f"{grid:.2g}")
 
 
+def profile(cost: Cost, delta: float = 1.0) -> Profile:
+    """The privacy profile of everything in `cost` but its ρ, which has none.
+
+    It is an upper bound at every ε, and a tight one down to `delta`.
+    """
+    if is_ordinary(cost, delta):
+        return _profile(cost, 0)
+    passes = math.log(max(delta, _LEAST_DELTA)) / math.log(tails.stride(cost.sampled_steps))
+    return _profile(cost, max(math.ceil(passes) - 1, 1))
+
+
 @lru_cache(maxsize=256)
-def profile(cost: Cost) -> Profile:
-    """The privacy profile of everything in `cost` but its ρ, which has none."""
+def _profile(cost: Cost, passes: int) -> Profile:
     if cost.unbounded:
         return profiles.no_privacy
-    grid = grid_for(cost)
-    if grid is None:
+    if not cost.sampled_steps:
         return profiles.with_claims(profiles.gaussian(math.sqrt(cost.mu_squared)), cost.claims)
-    counts = [position.count for position in cost.positions]
-    remove, add = zip(*map(_losses, cost.positions), strict=True)
-    composed = profiles.tabulated(_compose(remove, counts, grid), _compose(add, counts, grid))
-    return profiles.with_claims(composed, cost.claims)
+    plain, *deeper = (_pass(cost, depth) for depth in range(passes + 1))
+    # The plain pass's allowance is measured, not derived, so it never decides a δ near it.
+    margin = _least_ordinary(cost) if deeper else 0.0
+
+    def least(epsilons: Floats) -> Floats:
+        return reduce(np.minimum, (bound(epsilons) for bound in deeper), plain(epsilons) + margin)
+
+    return profiles.with_claims(least, cost.claims)
 
 
-def _window(parts: Sequence[Losses], counts: Sequence[int], grid: float) -> tuple[int, int]:
-    """Grid indices outside which the sum has less than _TAIL of its mass, by Chernoff's bound."""
-    variance, least, most = 1.0, 0, 0
-    for part, count in zip(parts, counts, strict=True):
-        index, masses = part.on_grid(grid)
-        variance += count * float(masses @ (index - masses @ index) ** 2)
-        least += count * int(index[0])
-        most += count * int(index[-1])
-    # Heavy tails need the gentle slopes.
-    steepest = 16 / math.sqrt(variance)
-    gentlest = min(
-        steepest / 16, 8 / max(part.values[-1] - part.values[0] + grid for part in parts) * grid
-    )
-    slopes = np.append(np.geomspace(gentlest, steepest, 12), -np.geomspace(gentlest, steepest, 6))
-    log_moments = np.zeros(len(slopes))
-    for part, count in zip(parts, counts, strict=True):
-        index, masses = part.on_grid(grid)
-        held = masses > 0
-        terms = np.outer(slopes, index[held]) + np.log(masses[held])
-        log_moments += count * mixture.log_sum_exp(terms)
-    bounds = (log_moments - math.log(_TAIL)) / slopes
-    low = max(least, math.floor(bounds[slopes < 0].max()))
-    return low, max(low + 1, min(most, math.ceil(bounds[slopes > 0].min())))
+@lru_cache(maxsize=256)
+def _pass(cost: Cost, depth: int) -> Profile:
+    """A bound at every ε. The first is one plain FFT, and each later one suits a rarer tail."""
+    grid, counts = grid_for(cost), [position.count for position in cost.positions]
+    assert grid
+    if not depth:
+        remove, add = zip(*_parts(cost, mixture.REACH), strict=True)
+        return profiles.tabulated(_compose(remove, counts, grid), _compose(add, counts, grid))
+    rarity = tails.stride(cost.sampled_steps) ** depth
+    directions = zip(*_parts(cost, mixture.FAR_REACH), strict=True)
+    bounds = [tails.bound(parts, counts, grid, rarity) for parts in directions]
+    return lambda epsilons: np.array([bound(epsilons) for bound in bounds])
 
 
 def _compose(parts: Sequence[Losses], counts: Sequence[int], grid: float) -> Table:
-    low, high = _window(parts, counts, grid)
+    steps = [Step(*part.on_grid(grid), count) for part, count in zip(parts, counts, strict=True)]
+    widest = max(part.values[-1] - part.values[0] for part in parts) / grid + 1
+    low, high = lattice.window(steps, _TAIL, widest)
     size = fft.next_fast_len(high - low + 1, real=True)
     # Only the frequencies that have not died out are multiplied further.
     alive, product = np.arange(size // 2 + 1), np.ones(1, dtype=complex)
-    # Mass above the window wraps round to a low loss, so it is charged as infinite.
-    infinite = _TAIL
-    for at in progress.track(range(len(parts)), "Composing the steps…"):
-        index, masses = parts[at].on_grid(grid)
-        factor = fft.rfft(np.bincount(index.astype(np.int64) % size, masses, size))[alive]
-        keep = np.abs(product) * np.abs(factor) ** counts[at] > 1e-30
-        product = np.broadcast_to(product, keep.shape)[keep] * factor[keep] ** counts[at]
+    for step in progress.track(steps, "Composing the steps…"):
+        factor = step.spectrum(size)[alive]
+        keep = np.abs(product) * np.abs(factor) ** step.repeats > 1e-30
+        product = np.broadcast_to(product, keep.shape)[keep] * factor[keep] ** step.repeats
         alive = alive[keep]
-        infinite += counts[at] * (parts[at].infinite + ROUND_OFF)
     spectrum = np.zeros(size // 2 + 1, dtype=complex)
     spectrum[alive] = product
     masses = np.roll(fft.irfft(spectrum, size), -low).clip(min=0)
-    # δ(εᵢ) = e⁻ʰ·δ(εᵢ₊₁) + (1 − e⁻ʰ)·P(loss > εᵢ), which cancels nothing.
-    above = np.append(0, np.cumsum(masses[:0:-1]))
-    deltas = signal.lfilter([-math.expm1(-grid)], [1, -math.exp(-grid)], above)[::-1]
-    knots = _knots(low, low + size - 1)
-    return Table(knots * grid, np.minimum(deltas[knots.astype(np.int64) - low] + infinite, 1.0))
-
-
-def _knots(low: int, high: int) -> Floats:
-    """Leaving points out only rounds up, and keeps a table small."""
-    if high - low < 2 * _KNOTS:
-        return np.arange(low, high + 1, dtype=float)
-    first, last = np.arcsinh(np.array([low, high]) / _KNOTS)
-    inner = _KNOTS * np.sinh(np.linspace(first, last, max(2048, int((last - first) * _KNOTS))))
-    return np.unique(np.concatenate([[low, high], inner.round().clip(low, high)]))
+    # Mass above the window wraps round to a low loss, so it is charged as infinite.
+    infinite = _TAIL + np.dot(counts, [part.infinite + ROUND_OFF for part in parts])
+    return lattice.table(lattice.hockey_stick(masses, grid) + infinite, low, grid)

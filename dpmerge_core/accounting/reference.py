@@ -1,4 +1,4 @@
-"""The second opinion behind every certificate: PLDs built and composed by dp-accounting."""
+"""The second opinion behind every certificate: PLDs from dp-accounting."""
 
 import math
 from dataclasses import replace
@@ -9,7 +9,7 @@ import numpy as np
 from dp_accounting.pld import privacy_loss_distribution, privacy_loss_mechanism
 from scipy import optimize
 
-from dpmerge_core.accounting import figures, mixture, pld, profiles
+from dpmerge_core.accounting import figures, mixture, pld, profiles, recomposed
 from dpmerge_core.accounting.cost import Cost, Mixture
 from dpmerge_core.accounting.figures import EpsilonBounds
 from dpmerge_core.accounting.profiles import Floats, Profile
@@ -18,6 +18,12 @@ from dpmerge_core.common.display import round_up
 
 # Grid points that dp-accounting builds in about half a minute.
 _MOST_WORK = 5e6
+# With more kinds of step than this, dp-accounting's loops in Python are avoided.
+_MOST_KINDS = 16
+RECOMPOSED = (
+    "dp-accounting gave each step's privacy profile, a second routine composed them, and the "
+    "larger PLD figure is stated."
+)
 SKIPPED = "dp-accounting would need minutes for these steps, so it did not confirm the figure."
 
 
@@ -32,9 +38,16 @@ def confirmed(
     ours = figures.of_costs(costs, chances, delta)
     if ours.pld is None or ours.pld == math.inf:
         return ours
-    if sum(map(_work, set(costs))) > _MOST_WORK:
-        return replace(ours, note=f"{ours.note} {SKIPPED}".strip())
-    theirs = [_on_grid(cost, grid) for cost, grid in zip_longest(costs, grids)]
+    skipped = replace(ours, note=f"{ours.note} {SKIPPED}".strip())
+    if sum(_work(cost, delta) for cost in set(costs)) > _MOST_WORK:
+        return skipped
+    try:
+        theirs = [_on_grid(cost, grid, ours.pld, delta) for cost, grid in zip_longest(costs, grids)]
+    except recomposed.TooLarge:
+        return skipped
+    if any(_is_recomposed(cost, delta) for cost in costs):
+        ours = replace(ours, note=f"{ours.note} {RECOMPOSED}".strip())
+    assert ours.pld is not None
 
     def excess(epsilon: float) -> float:
         at = np.array([epsilon])
@@ -51,22 +64,34 @@ def confirmed(
     return replace(ours, pld=round_up(root * (1 + 2e-8) + 2e-15, profiles.DIGITS))
 
 
-def _work(cost: Cost) -> float:
+def _is_recomposed(cost: Cost, delta: float) -> bool:
+    """Whether dp-accounting's own composition would be too slow, or lost in its round-off."""
+    beyond = len(cost.positions) > _MOST_KINDS or not pld.is_ordinary(cost, delta)
+    return beyond and not cost.unbounded
+
+
+def _work(cost: Cost, delta: float) -> float:
     if not (grid := pld.grid_for(cost)):
         return 0.0
+    gaussian = 0.05 if _is_recomposed(cost, delta) else 1
     # A mixture's thresholds have no closed form there, and take far longer.
     return sum(
-        (np.ptp(mixture.losses(one)[0].values) / grid + 2000)
-        * (1 if len(one.shifts) < 3 else 10 + len(one.shifts))
+        (mixture.span(one) / grid + 2000)
+        * (gaussian if one.is_sampled_gaussian else 10 + len(one.shifts))
         for one in cost.positions
     )
 
 
-def _on_grid(cost: Cost, given: float | None) -> Profile:
+def _on_grid(cost: Cost, given: float | None, epsilon: float, delta: float) -> Profile:
     grid = pld.grid_for(cost)
     if grid and given:
         # A grid far from ours would take gigabytes, or say nothing.
         grid = min(max(given, grid / 4), grid * 4)
+    if grid and _is_recomposed(cost, delta):
+        # In a lottery, an outcome's own δ at this ε can be far above the whole's.
+        level = max(delta, pld.profile(cost, delta)(np.array([epsilon])).max())
+        plain = pld.is_ordinary(cost, delta)
+        return recomposed.profile(cost, grid, None if plain else level)
     try:
         return _profile(cost, grid)
     except ValueError:
@@ -97,8 +122,8 @@ def _profile(cost: Cost, grid: float | None) -> Profile:
 
 
 def _one_step(position: Mixture, grid: float) -> privacy_loss_distribution.PrivacyLossDistribution:
-    *others, shift = position.shifts
-    if others in ([], [0]):
+    if position.is_sampled_gaussian:
+        shift = position.shifts[-1]
         return privacy_loss_distribution.from_gaussian_mechanism(
             1 / shift, sampling_prob=position.chances[-1], value_discretization_interval=grid
         )

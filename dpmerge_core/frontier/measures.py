@@ -50,7 +50,7 @@ class Epsilon:
         if self.accountant != "rdp":
             at, usable = np.array([limit]), [figures.has_profile(c, self.delta) for c in costs]
             deltas = [
-                pld.profile(c)(at).max() if ok else np.inf
+                pld.profile(c, self.delta)(at).max() if ok else np.inf
                 for c, ok in zip(costs, usable, strict=True)
             ]
             rows.append(np.array([deltas]) / self.delta)

@@ -32,7 +32,7 @@ def as_steps(phases: Sequence[Phase]) -> Steps:
 
 def epsilon_of(phases: Sequence[Phase], delta: float) -> float:
     """The PLD figure, which bounds the certified ε. RDP is slower here and all but never lower."""
-    profile = pld.profile(cost_of(as_steps(phases)))
+    profile = pld.profile(cost_of(as_steps(phases)), delta)
     return profiles.least_epsilon([profile], [1.0], delta)
 
 
@@ -41,8 +41,8 @@ def check_delta(delta: float, sample_rate: float, steps: int) -> None:
     least = pld.least_delta(cost_of(as_steps([Phase(1.0, sample_rate, steps)])))
     if delta < least:
         raise InputError(
-            f"delta is {delta:g}, and over {steps:,} steps the accountant resolves none below "
-            f"{round_up(least, 1):g}. Give a larger delta or fewer steps."
+            f"delta is {delta:g}, and with sampling the accountant resolves none below "
+            f"{least:g}. Give a larger delta."
         )
 
 

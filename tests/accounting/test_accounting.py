@@ -156,10 +156,10 @@ def test_no_noise_is_unbounded():
     assert figure.to_json() == {"rdp": "inf", "pld": "inf"}
 
 
-def test_a_delta_below_round_off_falls_back_to_rdp():
-    figure = figures.of_steps((run(2, 0.001, 10**6),), 1e-10)
+def test_a_delta_below_the_least_falls_back_to_rdp():
+    figure = figures.of_steps((run(2, 0.001, 10**6),), 1e-20)
     assert figure.pld is None
-    assert figure.epsilon == approx(oracles.rdp((2, 0.001, 10**6), delta=1e-10), rel=1e-5)
+    assert figure.epsilon == approx(oracles.rdp((2, 0.001, 10**6), delta=1e-20), rel=1e-5)
     assert "cannot resolve" in figure.note
 
 

@@ -153,7 +153,7 @@ def test_low_noise_is_warned_of():
         ({"epsilon": (1, 1.001)}, "within 1%"),
         ({"epsilon": (40, 50), "sample_rate": 0.001}, "noise multiplier below"),
         ({"delta": 0}, "delta is '0'"),
-        ({"delta": 1e-14}, "resolves none below"),
+        ({"delta": 1e-18}, "resolves none below"),
         ({"sample_rate": 64}, "sample_rate is '64'"),
         ({"steps": 5}, "too few for 10 checkpoints"),
         ({"steps": 100.5}, "whole number"),
