@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dpmerge_core.accounting import figures, reference, risk, stepwise
+from dpmerge_core.accounting import figures, pld, reference, risk, stepwise
 from dpmerge_core.accounting.cost import Cost, costs_by_part
 from dpmerge_core.accounting.figures import EpsilonBounds
 from dpmerge_core.accounting.profiles import Floats
@@ -42,12 +42,22 @@ class Guarantee:
             reference.confirmed(costs, self.chances, self.delta, self.grids) for costs in self.costs
         )
 
-    def own_figure(self) -> EpsilonBounds:
-        """The ε of the released weights, with no credit for the lottery."""
+    def least_figure(self) -> EpsilonBounds:
+        """The least that `figure` could be with other round-off in the FFT. It is still a bound."""
+
+        def least(costs: tuple[Cost, ...]) -> EpsilonBounds:
+            leeway = float(np.dot(self.chances, [pld.leeway(cost, self.delta) for cost in costs]))
+            return reference.confirmed(costs, self.chances, self.delta + leeway, self.grids)
+
+        return replace(self.figure(), pld=figures.worst(map(least, self.costs)).pld)
+
+    def own(self) -> "Guarantee":
+        """That of the released weights, with no credit for the lottery."""
         at = slice(self.released, self.released + 1)
-        return replace(
-            self, outcomes=self.outcomes[at], chances=(1.0,), grids=self.grids[at]
-        ).figure()
+        return replace(self, outcomes=self.outcomes[at], chances=(1.0,), grids=self.grids[at])
+
+    def own_figure(self) -> EpsilonBounds:
+        return self.own().figure()
 
     def profile(self) -> Floats:
         """δ at each of risk.EPSILONS. It is 1 throughout where there is no guarantee."""

@@ -4,7 +4,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from dpmerge_core.accounting import reference
 from dpmerge_core.accounting.figures import EpsilonBounds, or_infinity
+from dpmerge_core.accounting.guarantee import Guarantee
 from dpmerge_core.common import limits, storage
 from dpmerge_core.common.display import listing
 from dpmerge_core.common.errors import InputError
@@ -68,8 +70,8 @@ def verify(
         raise InputError(f"{file}: the certificate has no hash for {missing[0]}. Get it again.")
     guarantee = certificate.guarantee()
     problems = [
-        *_compare("certified", certificate.certified, guarantee.figure()),
-        *_compare("released_model", certificate.released_model, guarantee.own_figure()),
+        *_compare("certified", certificate.certified, guarantee),
+        *_compare("released_model", certificate.released_model, guarantee.own()),
         *_card_problems(file.with_name("README.md"), certificate),
     ]
     known = (*WEIGHT_FILES, *ADAPTER_FILES, LABEL_FILE, *serving.FILES)
@@ -106,11 +108,18 @@ def _card_problems(path: Path, certificate: Certificate) -> list[str]:
     ]
 
 
-def _compare(key: str, stated: StatedEpsilon, figure: EpsilonBounds) -> list[str]:
-    problems = []
+def _compare(key: str, stated: StatedEpsilon, guarantee: Guarantee) -> list[str]:
+    problems, figure = [], guarantee.figure()
+    # Earlier releases had no PLD figure at a tiny δ, and a looser one for a long schedule.
+    was_looser = stated.pld is None or reference.RECOMPOSED in figure.note
     for name in ("epsilon", "pld", "rdp"):
         theirs, ours = getattr(stated, name), or_infinity(getattr(figure, name))
-        if theirs is not None and not ours * _BELOW <= theirs <= ours * _ABOVE + 1e-9:
+        if theirs is None:
+            continue
+        least, most = ours, max(ours, figure.rdp or 0) if was_looser else ours
+        if theirs < ours * _BELOW:
+            least = or_infinity(getattr(guarantee.least_figure(), name))
+        if not least * _BELOW <= theirs <= most * _ABOVE + 1e-9:
             problems.append(
                 f"{key}.{name} is stated as {theirs:.7g}, but the steps give {ours:.7g}."
             )
