@@ -119,6 +119,7 @@ def one_portfolio(seed: int) -> tuple[float | None, float | None, float]:
         )
         for _ in range(rng.integers(1, 5))
     ]
+    # dp-accounting, the reference here, resolves no smaller δ. tiny_delta.py covers the rest.
     delta = max(draw(1e-10, 1e-4), 1.1e-13 * sum(steps for _, _, steps in phases))
     merge = dpmerge.Merge("rs" if seed % 2 else "lc", [draw(1e-4, 1) for _ in phases])
     portfolio = portfolio_of(phases)
