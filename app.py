@@ -6,7 +6,7 @@ import streamlit as st
 from starlette.middleware import Middleware
 
 from dpmerge_ui.live.routes import routes
-from dpmerge_ui.shell import downloads, frame
+from dpmerge_ui.shell import downloads, frame, spool
 from dpmerge_ui.team import access, guard
 
 PAGES = Path(__file__).parent / "pages"
@@ -26,6 +26,6 @@ app = st.App(
     main,
     secrets=access.secrets(),
     routes=[*routes(), downloads.route()],
-    middleware=[_gate()],
+    middleware=[_gate(), Middleware(spool.Spooler)],
     on_script_error=frame.show_error,
 )

@@ -7,7 +7,7 @@ import streamlit as st
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.team.seats import Right
 from dpmerge_core.workspace import intake, packing
-from dpmerge_ui.shell import downloads, state, words
+from dpmerge_ui.shell import downloads, spool, state, words
 from dpmerge_ui.team import access
 
 space = state.workspace()
@@ -46,7 +46,7 @@ with opening:
     )
     if st.button("Open it", disabled=file is None) and file:
         try:
-            with intake.staged(space, [(file.name, file)]) as stage:
+            with intake.staged(space, [spool.opened(file)]) as stage:
                 packing.unpack(space, next(path for path in stage.rglob("*") if path.is_file()))
         except InputError as error:
             words.fail([str(error)])
@@ -54,6 +54,7 @@ with opening:
             opened = st.session_state.get("opened", 0) + 1
             state.forget()
             st.session_state.update(opened=opened, workspace_done="The workspace is open.")
+            spool.discard(file)
             st.rerun()
 
 with deleting:

@@ -15,7 +15,7 @@ from dpmerge_core.merging.evaluation import Evaluation
 from dpmerge_core.reading.validation.examples import Validation, load_validation
 from dpmerge_core.report import charts, risks
 from dpmerge_core.workspace import intake
-from dpmerge_ui.shell import plots, words
+from dpmerge_ui.shell import plots, spool, words
 from dpmerge_ui.shell.proposal import Proposal
 
 _AXES: dict[str, Any] = {
@@ -141,7 +141,7 @@ def membership_test(now: Proposal) -> None:
 
 def _read(now: Proposal, file: Any) -> Validation:
     label = now.loaded.data.label_column if now.loaded.data else None
-    with intake.staged(now.space, [(file.name, file)]) as stage:
+    with intake.staged(now.space, [spool.opened(file)]) as stage:
         return load_validation(
             next(path for path in stage.rglob("*") if path.is_file()), label=label
         )

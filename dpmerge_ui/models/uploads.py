@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import streamlit as st
+from streamlit.typing import UploadedFile
 
 from dpmerge_core.common.display import listing
 from dpmerge_core.common.errors import InputError
@@ -12,7 +13,7 @@ from dpmerge_core.reading.validation.preprocessing import PICKLES, is_pipeline
 from dpmerge_core.reading.validation.table import NoLabelColumn
 from dpmerge_core.workspace import copying, intake
 from dpmerge_core.workspace.store import OWN, Workspace
-from dpmerge_ui.shell import state, words
+from dpmerge_ui.shell import spool, state, words
 from dpmerge_ui.shell.state import Loaded
 
 _FITTED_ON = {"public": "Public data, or fixed rules", "private": "The private rows"}
@@ -23,9 +24,11 @@ def _key(name: str) -> str:
     return f"{name}:{st.session_state.get('upload_round', 0)}"
 
 
-def _finish(report: intake.Report) -> None:
+def _finish(report: intake.Report, *files: UploadedFile) -> None:
     st.session_state["report"] = report
     st.session_state["upload_round"] = st.session_state.get("upload_round", 0) + 1
+    # Not sooner: a rerun that interrupts this one takes the files in again.
+    spool.discard(*files)
     st.rerun()
 
 
@@ -43,8 +46,8 @@ def model_uploader(space: Workspace) -> None:
     st.toggle("Choose a whole folder", key="whole_folder")
     if files:
         with st.spinner("Checking the files…"):
-            report = intake.add_files(space, [(file.name, file) for file in files])
-        _finish(report)
+            report = intake.add_files(space, map(spool.opened, files))
+        _finish(report, *files)
 
 
 def validation_uploader(space: Workspace) -> None:
@@ -59,7 +62,7 @@ def validation_uploader(space: Workspace) -> None:
         try:
             with (
                 st.spinner("Reading the data…"),
-                intake.staged(space, [(file.name, file)]) as stage,
+                intake.staged(space, [spool.opened(file)]) as stage,
             ):
                 path = next(p for p in stage.rglob("*") if p.is_file())
                 if is_pipeline(path) or path.suffix.lower() in PICKLES:
@@ -72,7 +75,7 @@ def validation_uploader(space: Workspace) -> None:
             report = intake.Report(added=[file.name], notes=[note] * bool(earlier))
         except InputError as error:
             report = intake.Report(errors=[str(error)])
-        _finish(report)
+        _finish(report, file)
 
 
 def last_report() -> None:
