@@ -52,7 +52,7 @@ class Family:
                 f"{self.where[path[0]]}: the parents form a circle "
                 f"({' → '.join((*path, name))}). Correct the parent column."
             )
-        if len(path) > limits.GENERATIONS:
+        if len(path) > limits.GENERATIONS and name not in self.linked:
             raise InputError(
                 f"{self.where[path[0]]}: over {limits.GENERATIONS} of its ancestors are listed "
                 "below it. List each parent before its children."

@@ -23,13 +23,20 @@ def is_image(name: str) -> bool:
 
 
 def safe_path(name: str) -> PurePosixPath | None:
-    """`name` as a relative path, or None if it could lead out of its folder."""
+    """`name` as a relative path, or None if it could lead out of its folder or passes a limit."""
     path = PurePosixPath(name.replace("\\", "/"))
     unsafe = path.is_absolute() or ".." in path.parts or ":" in name or "\0" in name
-    too_long = len(path.parts) > limits.NESTING or any(
-        len(p.encode(errors="replace")) > 200 for p in path.parts
-    )
-    return None if unsafe or too_long or not path.parts else path
+    return None if unsafe or past_limit(name) or not path.parts else path
+
+
+def past_limit(name: str) -> str | None:
+    """The limit that a path passes, with the fix."""
+    parts = PurePosixPath(name.replace("\\", "/")).parts
+    if len(parts) > limits.NESTING:
+        return f"nests over {limits.NESTING} deep, which is the limit. Move it up"
+    if any(len(part.encode(errors="replace")) > limits.NAME_BYTES for part in parts):
+        return f"has a name of over {limits.NAME_BYTES} bytes, which is the limit. Shorten it"
+    return None
 
 
 @contextmanager
@@ -52,10 +59,10 @@ def unpack(path: Path, folder: Path) -> None:
         members = [(m, safe_path(m.filename)) for m in zipped.infolist() if not m.is_dir()]
         for member, inside in progress.track(members, f"Unpacking {path.name}…"):
             if inside is None:
-                raise InputError(
-                    f"{path.name}: {quoted(member.filename)} is not a plain path inside the "
-                    "zip. Zip the folder again, from within it."
+                fault = past_limit(member.filename) or (
+                    "is not a plain path inside the zip. Zip the folder again, from within it"
                 )
+                raise InputError(f"{path.name}: {quoted(member.filename)} {fault}.")
             if is_litter(inside.parts):
                 continue
             target = folder / inside

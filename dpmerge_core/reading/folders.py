@@ -131,9 +131,9 @@ def _unused_json(checkpoints: Sequence[Path]) -> list[Notice]:
 
 
 def survey(folder: Path) -> Contents:
-    contents = Contents()
-    for seen, path in enumerate(folder.rglob("*")):
-        if seen > limits.ARCHIVE_MEMBERS:
+    contents, seen = Contents(), 0
+    for path in folder.rglob("*"):
+        if (seen := seen + (not path.is_dir())) > limits.ARCHIVE_MEMBERS:
             raise InputError(
                 f"{folder}: it holds over {limits.ARCHIVE_MEMBERS:,} files. Name the runs table."
             )

@@ -12,14 +12,17 @@ from typing import Any
 
 import charset_normalizer
 
+from dpmerge_core.common import limits
 from dpmerge_core.common.errors import InputError
 
 SEPARATORS = ",;\t|"
 BLANKS = frozenset({"", "-", "–", "—", "na", "n/a", "#n/a", "nan", "null", "none"})
 
 _ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252", "utf_16_le", "utf_16_be"]
+_LONGEST_NUMBER = 1000  # Matching a far longer cell would take hours.
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|\+?inf(inity)?", re.ASCII)
+_NOT_A_NUMBER = "is not a number. Write it like 0.02, 1000 or 1e-5"
 
 
 class Ambiguous(ValueError):
@@ -43,15 +46,30 @@ def decode(raw: bytes, path: Path) -> str:
     return text
 
 
+def first_bytes(path: Path, about: int) -> bytes:
+    """The start of a file. It must end between two characters, in any of the encodings."""
+    with path.open("rb") as file:
+        raw = file.read(about)
+        while raw[-1:] >= b"\x80" and (more := file.read(4)) and len(raw) < about + 4096:
+            raw += more
+    return raw
+
+
 def _not_text(path: Path) -> InputError:
     return InputError(
         f"{path.name}: this is not a text file that can be read. Save it again as UTF-8."
     )
 
 
+def csv_reader(lines: Iterable[str], separator: str) -> Any:
+    # By default, csv stops at a cell of 128 kB, and a history of 100,000 phases is far longer.
+    csv.field_size_limit(max(csv.field_size_limit(), limits.METADATA_BYTES))
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+
+
 def split_rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not empty, with the number of the line on which it ends."""
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
+    reader = csv_reader(io.StringIO(text, newline=None), separator)
     for cells in reader:
         if any(cell.strip() for cell in cells):
             yield reader.line_num, [tidy(cell) for cell in cells]
@@ -115,7 +133,7 @@ def matched(wanted: Iterable[str], headings: Iterable[str]) -> dict[str, str]:
 def decimal_mark(cells: Iterable[str]) -> str | None:
     """The decimal mark that these numbers show beyond doubt, if they agree on one."""
     found = set()
-    for cell in map(_bare, cells):
+    for cell in (_bare(cell) for cell in cells if len(cell) <= _LONGEST_NUMBER):
         match = re.fullmatch(r"[+-]?[\d.,]*?\d*([.,])\d+(e[+-]?\d+)?%?", cell)
         if match and cell.count(match[1]) == 1 and not _GROUPED.fullmatch(cell):
             found.add(match[1])
@@ -129,6 +147,8 @@ def _bare(text: str) -> str:
 
 def parse_number(text: str, mark: str | None = None, *, whole: bool = False) -> float:
     """`mark` is the file's decimal mark where known; `whole` says that the value is a count."""
+    if len(text) > _LONGEST_NUMBER:
+        raise ValueError(_NOT_A_NUMBER)
     # Accounting formats write a negative number as (1.5) or 1.5-.
     bare = re.sub(r"^\(([\d.,]+)\)$|^([\d.,]+)-$", r"-\1\2", _bare(text))
     percent = bare.endswith("%")
@@ -143,5 +163,5 @@ def parse_number(text: str, mark: str | None = None, *, whole: bool = False) -> 
         bare = bare.replace(thousands[1], "")
     bare = bare.replace(",", ".")
     if not _NUMBER.fullmatch(bare):
-        raise ValueError("is not a number. Write it like 0.02, 1000 or 1e-5")
+        raise ValueError(_NOT_A_NUMBER)
     return float(f"{float(bare) / 100:.15g}") if percent else float(bare)

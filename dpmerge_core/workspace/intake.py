@@ -52,7 +52,8 @@ def _write(uploads: Iterable[Upload], stage: Path) -> None:
     for name, stream in uploads:
         inside = archive.safe_path(name.replace(":", "_"))
         if inside is None:
-            raise InputError(f"{quoted(name)} is not a plain file name. Rename the file.")
+            fault = archive.past_limit(name) or "is not a plain file name. Rename the file"
+            raise InputError(f"{quoted(name)} {fault}.")
         repeats[inside.as_posix()] += 1
         path = free_name(stage / inside, start=repeats[inside.as_posix()])
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -114,7 +115,7 @@ class _Intake:
         sidecars = self._sort_others()
         if len(contents.checkpoints) > limits.MODELS:
             raise InputError(
-                f"The upload has over {limits.MODELS} checkpoints, which is the limit."
+                f"The upload has over {limits.MODELS:,} checkpoints, which is the limit."
             )
         self._prune()
         before, replaced = self.workspace.sidecars(), Replaced()
@@ -147,7 +148,7 @@ class _Intake:
         rows = self._with_settings(rows, incoming)
         if len(rows) > limits.MODELS:
             raise InputError(
-                f"That would make {len(rows)} models, and {limits.MODELS} is the limit."
+                f"That would make {len(rows):,} models, and {limits.MODELS:,} is the limit."
             )
         for path in contents.validation[:1]:
             replaced.validation = copying.store_validation(self.workspace, path)

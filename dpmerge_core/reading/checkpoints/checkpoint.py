@@ -54,7 +54,7 @@ def _read(path: Path, stamp: object) -> Checkpoint:
         path.name, [(str(k), v) for k, v in pairs if k not in _NOT_METADATA]
     )
     beside = {key: value for key, value in extras.items() if key != "__metadata__"}
-    settings = saved.saved_settings(beside)
+    settings = saved.saved_settings(path.name, beside)
     history = _history(extras, path)
     stated = saved.read_saved(f"{path.name}, saved arguments", settings, logged=bool(history))
     optimizer = Row(f"{path.name}, optimizer state", arguments.optimizer_cells(beside))

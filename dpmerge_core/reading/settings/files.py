@@ -135,7 +135,7 @@ def _is_ordinary_figure(doubt: Doubt) -> bool:
 
 def _settings(path: Path) -> list[Setting]:
     try:
-        settings = saved.saved_settings(_contents(path))
+        settings = saved.saved_settings(path.name, _contents(path))
     except (InputError, OSError, ValueError, RecursionError, yaml.YAMLError):
         return [Setting(path.name, UNREADABLE, UNREADABLE, None)]
     if any(one.name == "transformers_version" for one in settings):

@@ -32,9 +32,13 @@ def flatten(root: Any) -> list[tuple[str, Any]]:
         node = _opened(node)
         if isinstance(node, _SCALAR):
             found.append((name, node))
-        elif depth > limits.NESTING:
+        elif not isinstance(node, Mapping | list | tuple):
+            continue
+        elif (room := limits.NESTING - depth) < 1:
             found.append((name, TOO_DEEP))
-        elif (values := _plain_list(node)) is not None and not _is_command_line(name, values):
+        elif (values := _plain_list(node, min(room, 2))) is not None and not _is_command_line(
+            name, values
+        ):
             found.append((name, values))
         elif id(node) not in seen:
             seen[id(node)] = node
@@ -73,13 +77,13 @@ def _written_out(text: str) -> Any:
     return text
 
 
-def _plain_list(node: Any, depth: int = 0) -> list[Any] | None:
+def _plain_list(node: Any, levels: int) -> list[Any] | None:
     """A list of values, or of such lists, is one value: a history, or a norm for each layer."""
-    if not isinstance(node, list | tuple) or isinstance(node, Pairs) or depth > 1:
+    if not isinstance(node, list | tuple) or isinstance(node, Pairs) or levels < 1:
         return None
     values = []
     for item in map(_opened, node):
-        if not isinstance(item, _SCALAR) and (item := _plain_list(item, depth + 1)) is None:
+        if not isinstance(item, _SCALAR) and (item := _plain_list(item, levels - 1)) is None:
             return None
         values.append(item)
     return values

@@ -22,9 +22,10 @@ _COUNTS = ("microbatch_size", "records_per_person", "gradient_accumulation_steps
 _SUPPLIED = (*_COUNTS, "poisson_sampling", "sampling", "seed", "num_microbatches")
 
 
-def saved_settings(source: Any) -> list[Setting]:
+def saved_settings(origin: str, source: Any) -> list[Setting]:
+    found = settings_in(origin, source)
     # A one-letter alias means too many things in a script.
-    return [one for one in settings_in(source) if len("".join(read_name(one.name).words)) > 1]
+    return [one for one in found if len("".join(read_name(one.name).words)) > 1]
 
 
 def read_saved(origin: str, settings: Sequence[Setting], logged: bool) -> Row:

@@ -40,13 +40,16 @@ class Setting:
     column: str | None
 
 
-def settings_in(source: Any) -> list[Setting]:
+def settings_in(origin: str, source: Any) -> list[Setting]:
     """Every setting that has a value, or a telling null. Keys that begin with dpmerge_ are ours."""
     settings = [
         Setting(name, value, cell, read_name(name).column)
         for name, value in flatten(source)
         if (cell := _cell(name, value)) and not name.startswith("dpmerge_")
     ]
+    # What lies deeper could raise ε, so it is never passed over.
+    if any(one.text == TOO_DEEP for one in settings):
+        raise InputError(f"{origin}: it nests over {limits.NESTING} deep. Flatten it.")
     # In Hugging Face's Trainer, max_grad_norm clips the batch's gradient, and bounds no record.
     keys = set(map(_key, settings))
     if len(keys & _OF_THE_TRAINER) > 1 or any(map(_is_per_sample_norm, settings)):
@@ -110,9 +113,7 @@ def decimal_mark(pairs: Iterable[tuple[str, Any]]) -> str | None:
 
 def read_stated(origin: str, source: Any, mark: str | None = None) -> tuple[Row, list[str]]:
     """A table's line, a sidecar or a header. Returns the row, and the names that were ignored."""
-    settings = settings_in(source)
-    if any(one.text == TOO_DEEP for one in settings):
-        raise InputError(f"{origin}: it nests over {limits.NESTING} deep. Flatten it.")
+    settings = settings_in(origin, source)
     mark = mark or decimal_mark((one.name, one.value) for one in settings)
     offered: dict[str, list[Setting]] = defaultdict(list)
     for one in settings:

@@ -80,7 +80,9 @@ def _input_names(text: str) -> tuple[str, ...]:
             listed = None
         split = _names if ";" in text else _settings
         names = tuple(map(str, listed)) if isinstance(listed, list) else split(text)
-    if not 0 < len(set(names)) == len(names) <= limits.INPUT_NAMES:
+    if len(names) > limits.INPUT_NAMES:
+        raise ValueError(f"has over {limits.INPUT_NAMES:,} names, the limit. Write 'as given'")
+    if not 0 < len(set(names)) == len(names):
         raise ValueError("must name each input once, such as 'age; income' or 'x0..x63'")
     return AS_GIVEN if key_of(text) == key_of(AS_GIVEN[0]) else names
 

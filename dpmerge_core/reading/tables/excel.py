@@ -37,14 +37,12 @@ def check_computed(path: Path, cells: list[Any], headings: list[str]) -> None:
             )
 
 
-def sheets(
-    path: Path, most_rows: int, most_bytes: int, *, formulas: bool = False
-) -> dict[str, Lines]:
+def sheets(path: Path, most_rows: int, *, formulas: bool = False) -> dict[str, Lines]:
     """With `formulas`, one that has no result is `Uncomputed`, and not an empty cell."""
     import openpyxl
 
     try:
-        limits.check_archive(path, most_bytes)
+        limits.check_archive(path, limits.WORKBOOK_BYTES)
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
             written = openpyxl.load_workbook(file, read_only=True) if formulas else None
@@ -54,7 +52,7 @@ def sheets(
                 # Some writers state a wrong size for the sheet.
                 sheet.reset_dimensions()
                 rows = _marked(sheet, written[sheet.title], stale) if written else sheet.values
-                found[sheet.title] = _lines(sheet, rows, most_rows)
+                found[sheet.title] = _lines(path, sheet, rows, most_rows)
             return found
     except InputError:
         raise
@@ -84,15 +82,29 @@ def _marked(results: Any, written: Any, stale: bool) -> Iterator[list[Any]]:
         yield list(map(value, row, sources))
 
 
-def _lines(sheet: Any, values: Iterable[Sequence[Any]], most_rows: int) -> Lines:
-    rows = enumerate(islice(values, 2**20), 1)
-    filled = (
-        (n, list(row)) for n, row in rows if any(str(c).strip() for c in row if c is not None)
-    )
-    lines = dict(islice(filled, most_rows))
+def _filled(path: Path, values: Iterable[Sequence[Any]]) -> Iterator[tuple[int, list[Any]]]:
+    for number, row in enumerate(values, 1):
+        _check_rows(path, number)
+        if any(str(cell).strip() for cell in row if cell is not None):
+            yield number, list(row)
+
+
+def _check_rows(path: Path, rows: int) -> None:
+    """A script can write more than Excel opens."""
+    if rows > limits.SHEET_ROWS:
+        raise InputError(
+            f"{path.name}: a sheet has over {limits.SHEET_ROWS:,} rows, which is Excel's limit. "
+            "Save it as CSV or Parquet."
+        )
+
+
+def _lines(path: Path, sheet: Any, values: Iterable[Sequence[Any]], most_rows: int) -> Lines:
+    merged, last_row = _scan(sheet)
+    _check_rows(path, last_row)
+    lines = dict(islice(_filled(path, values), most_rows))
     # A cell that is merged downwards holds for each of its rows, but is stored in the first alone.
     budget, last = limits.VALIDATION_ROWS, max(lines, default=0)
-    for column, top, _, bottom in _merged_ranges(sheet):
+    for column, top, _, bottom in merged:
         value = lines.get(top, [])[column - 1 : column]
         below = range(top + 1, min(bottom, last) + 1)
         if (budget := budget - len(below)) < 0:
@@ -103,14 +115,16 @@ def _lines(sheet: Any, values: Iterable[Sequence[Any]], most_rows: int) -> Lines
     return list(lines.items())
 
 
-def _merged_ranges(sheet: Any) -> list[tuple[int, int, int, int]]:
-    """openpyxl gives these only where it holds the whole workbook in memory."""
+def _scan(sheet: Any) -> tuple[list[tuple[int, int, int, int]], int]:
+    """The merged ranges, and the last row's number. openpyxl would have to parse every cell."""
     from openpyxl.utils import range_boundaries
 
     found: dict[bytes, None] = {}
-    tail = b""
+    tail, last_row = b"", 0
     with sheet._get_source() as source:
         while chunk := source.read(2**22):
-            found |= dict.fromkeys(re.findall(rb"mergeCell\s+ref=.([A-Z0-9:]+)[\"']", tail + chunk))
+            chunk = tail + chunk
+            found |= dict.fromkeys(re.findall(rb"mergeCell\s+ref=.([A-Z0-9:]+)[\"']", chunk))
+            last_row = max([last_row, *map(int, re.findall(rb"<row r=.(\d{1,12})", chunk)[-1:])])
             tail = chunk[-64:]
-    return [range_boundaries(ref.decode()) for ref in found]
+    return [range_boundaries(ref.decode()) for ref in found], last_row

@@ -21,6 +21,8 @@ from dpmerge_core.reading.text import as_text
 EXCEL = (".xlsx", ".xlsm")
 TEXT = (".csv", ".tsv", ".txt")
 _HEADER_WITHIN = 30
+_HEADER_BYTES = 2**16
+_LONGEST_HEADING = 1000
 
 
 def read_runs_table(path: Path) -> tuple[list[Row], list[Notice]]:
@@ -29,18 +31,24 @@ def read_runs_table(path: Path) -> tuple[list[Row], list[Notice]]:
     known, at = _header(lines)
     if not known:
         raise InputError(
-            f"{path.name}: found no header row. A runs table needs one with columns such as "
-            "name, file, noise_multiplier, sample_rate and steps."
+            f"{path.name}: found no header row. A runs table needs one in its first "
+            f"{_HEADER_WITHIN} rows, with columns such as name, file, noise_multiplier, "
+            "sample_rate and steps."
         )
     headings = [as_text(cell) for cell in lines[at][1]]
     body = [(n, cells) for n, cells in lines[at + 1 :] if not _is_aside(cells, lines[at][1])]
     if len(body) > 1 and _is_total(body[-1][1], headings):
         body.pop()
+    if len(lines) > limits.TABLE_ROWS and len(body) <= limits.MODELS:
+        raise InputError(
+            f"{path.name}: with its comments, it has over {limits.TABLE_ROWS:,} rows, which is "
+            "the limit. Remove some."
+        )
     if not body:
         raise InputError(f"{path.name}: there is no row under the header. Add one for each model.")
     if len(body) > limits.MODELS:
         raise InputError(
-            f"{path.name}: it has over {limits.MODELS} models. Keep that many at most."
+            f"{path.name}: it has over {limits.MODELS:,} models. Keep that many at most."
         )
     for number, cells in body:
         if any(as_text(cell) for cell in cells[len(headings) :]):
@@ -67,9 +75,10 @@ def read_runs_table(path: Path) -> tuple[list[Row], list[Notice]]:
 
 def is_runs_table(path: Path) -> bool:
     """Tells a runs table from validation data by its header."""
-    if path.suffix.lower() not in EXCEL + TEXT or path.stat().st_size > limits.METADATA_BYTES:
+    if path.suffix.lower() not in EXCEL + TEXT:
         return False
-    for lines in _readings(path, _HEADER_WITHIN):
+    oversized = path.stat().st_size > limits.METADATA_BYTES
+    for lines in _first_lines(path) if oversized else _readings(path, _HEADER_WITHIN):
         known, at = _header(lines)
         names = {_column(as_text(cell)) for cell in lines[at][1]} if known else set()
         telling = names & {"file", "noise_multiplier", "epsilon", "rho", "history", "sample_rate"}
@@ -106,9 +115,22 @@ def read_pairs(origin: str, pairs: Sequence[tuple[str, Any]]) -> tuple[Row, list
 def _readings(path: Path, most: int) -> list[Lines]:
     """The table under each separator, or each of its sheets."""
     if path.suffix.lower() in EXCEL:
-        sheets = excel.sheets(path, most + 1, limits.METADATA_BYTES * 64, formulas=True)
+        sheets = excel.sheets(path, most + 1, formulas=True)
         return list(sheets.values())
-    content = text.decode(path.read_bytes(), path)
+    return _split(text.decode(path.read_bytes(), path), most)
+
+
+def _first_lines(path: Path) -> list[Lines]:
+    """Of a file past the limit. If it is the runs table, it must be refused and not passed over."""
+    try:
+        if path.suffix.lower() in EXCEL:
+            return _readings(path, _HEADER_WITHIN)
+        return _split(text.decode(text.first_bytes(path, _HEADER_BYTES), path), _HEADER_WITHIN)
+    except InputError:
+        return []
+
+
+def _split(content: str, most: int) -> list[Lines]:
     readings: list[Lines] = []
     for separator in text.SEPARATORS:
         try:
@@ -120,6 +142,8 @@ def _readings(path: Path, most: int) -> list[Lines]:
 
 def _column(heading: str) -> str | None:
     """A name that only sounds like a column does not make a line the header."""
+    if len(heading) > _LONGEST_HEADING:
+        return None
     name = read_name(heading)
     return name.column if name.listed else None
 

@@ -26,7 +26,9 @@ def read_arrays(path: Path) -> Found:
     is_npz = path.suffix.lower() == ".npz"
     try:
         if not is_npz:
-            return _pick(_from_torch(path), path)
+            x, y, others = _pick(_from_torch(path), path)
+            # Copies, since the file is mapped and may be replaced.
+            return x.copy(), y.copy(), others
         limits.check_archive(path)
         with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
             return _pick(arrays, path)
@@ -58,13 +60,10 @@ def _from_torch(path: Path) -> dict[Any, NDArray[Any]]:
         if isinstance(value, torch.Tensor):
             if value.numel() * value.element_size() > limits.EXPANDED_BYTES:
                 raise InputError(
-                    f"{path.name}: it passes {limits.EXPANDED_BYTES >> 30} GB. Use a sample."
+                    f"{path.name}: it passes {limits.size_of(limits.EXPANDED_BYTES)}. Use a sample."
                 )
             value = value.detach()
-            # A copy, since the file is mapped and may be replaced.
-            arrays[name] = (
-                (value.float() if value.dtype == torch.bfloat16 else value).numpy().copy()
-            )
+            arrays[name] = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
         elif isinstance(value, list) and all(isinstance(v, str | int | float) for v in value):
             arrays[name] = np.array(value)
     return arrays
@@ -78,7 +77,10 @@ def _pick(arrays: Mapping[Any, Any], path: Path) -> Found:
             f"{path.name}: it holds {listing(arrays) or 'nothing'}, but validation data needs "
             "x (the inputs) and y (the labels). Save the arrays under those names."
         )
-    x, y = (np.asarray(arrays[names[name]]) for name in pair)
+    # The labels first, so that too many rows are refused before the inputs are read.
+    y = np.asarray(arrays[names[pair[1]]])
+    limits.check_rows(path, len(y) if y.ndim else 0)
+    x = np.asarray(arrays[names[pair[0]]])
     if y.ndim == 2 and y.shape[1] > 1 and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all():
         y = y.argmax(axis=1)
     y = y[:, 0] if y.ndim == 2 and y.shape[1] == 1 else y

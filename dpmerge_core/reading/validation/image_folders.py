@@ -62,9 +62,11 @@ def _opened(encoded: bytes, where: str) -> Image.Image:
     try:
         with warnings.catch_warnings(action="ignore"):
             image = Image.open(io.BytesIO(encoded), formats=_FORMATS)
+    except Image.DecompressionBombError:
+        image = None
     except Exception:
         raise InputError(f"{where} is not an image that can be read. Remove it.") from None
-    if image.width * image.height > limits.IMAGE_PIXELS:
+    if image is None or image.width * image.height > limits.IMAGE_PIXELS:
         raise InputError(f"{where} has over {limits.IMAGE_PIXELS:,} pixels. Scale it down.")
     return image
 

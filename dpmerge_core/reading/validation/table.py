@@ -17,7 +17,7 @@ from dpmerge_core.common import limits, progress
 from dpmerge_core.common.display import listing, quoted
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.reading import text
-from dpmerge_core.reading.tables import excel, runs_table
+from dpmerge_core.reading.tables import counting, excel, runs_table
 
 PARQUET = (".parquet", ".pq")
 _LABELS = ("label", "labels", "target", "y", "class")
@@ -57,8 +57,9 @@ def read_labelled(path: Path, label: str | None, typed: bool = False) -> Labelle
         frame = _from_parquet(path, typed)
     else:
         frame = (_from_text if suffix in runs_table.TEXT else _from_excel)(path)
-    _check_size(path, *frame.shape)
+    _check_values(path, frame.size)
     headings, frame = list(frame.columns), _without_blanks(frame)
+    limits.check_rows(path, len(frame))
     if frame.empty:
         raise InputError(f"{path.name}: there is no row under the header. Add the examples.")
     label = _label_column(headings, label, path)
@@ -99,12 +100,19 @@ def read_validation_table(
     return x, found.labels, label, tuple(features), others
 
 
-def _check_size(path: Path, rows: int, columns: int) -> None:
-    if rows > limits.VALIDATION_ROWS or rows * columns > limits.VALIDATION_VALUES:
+def _check_values(path: Path, values: int) -> None:
+    if values > limits.VALIDATION_VALUES:
         raise InputError(
-            f"{path.name}: it has over {limits.VALIDATION_ROWS:,} rows or "
-            f"{limits.VALIDATION_VALUES:,} values, which is the limit. Use a sample."
+            f"{path.name}: it has over {limits.VALIDATION_VALUES:,} values, which is the limit. "
+            "Use a sample."
         )
+
+
+def _filled_rows(part: Any) -> int:
+    """In a Parquet row group's second fullest column, since an index fills blank rows too."""
+    found = (part.column(at).statistics for at in range(part.num_columns))
+    gaps = sorted(one.null_count if one and one.has_null_count else 0 for one in found)
+    return max(0, int(part.num_rows - max(gaps[:2], default=0)))
 
 
 def _from_parquet(path: Path, typed: bool) -> pd.DataFrame:
@@ -117,7 +125,8 @@ def _from_parquet(path: Path, typed: bool) -> pd.DataFrame:
             parts = [file.metadata.row_group(at) for at in range(file.num_row_groups)]
             values = sum(p.column(at).num_values for p in parts for at in range(p.num_columns))
             rows = file.metadata.num_rows
-            _check_size(path, rows, values // max(rows, 1))
+            limits.check_rows(path, sum(map(_filled_rows, parts)))
+            _check_values(path, values)
             table = file.read()
         if typed:
             frame = table.to_pandas()
@@ -186,7 +195,7 @@ def _names(headings: list[str] | None, width: int) -> list[str]:
 
 
 def _from_excel(path: Path) -> pd.DataFrame:
-    sheets = excel.sheets(path, limits.VALIDATION_ROWS + _SAMPLE_ROWS, 2**31).values()
+    sheets = excel.sheets(path, limits.SHEET_ROWS + 1).values()
     lines = max(sheets, key=lambda lines: sum(len(cells) for _, cells in lines), default=[])
     if not lines:
         raise InputError(f"{path.name}: it is empty. Add the validation examples.")
@@ -198,11 +207,7 @@ def _from_excel(path: Path) -> pd.DataFrame:
 
 
 def _from_text(path: Path) -> pd.DataFrame:
-    with path.open("rb") as start:
-        raw = start.read(_SAMPLE_BYTES)
-        # The sample must end between two characters, in any of the encodings.
-        while raw[-1:] >= b"\x80" and (more := start.read(4)) and len(raw) < _SAMPLE_BYTES + 4096:
-            raw += more
+    raw = text.first_bytes(path, _SAMPLE_BYTES)
     sample = text.decode(raw, path)
     readings = {}
     for separator in text.SEPARATORS:
@@ -230,14 +235,18 @@ def _from_text(path: Path) -> pd.DataFrame:
             "commas, put them in quotes or separate the columns with semicolons."
         )
     mark = text.decimal_mark(cell for _, cells in lines[at:] for cell in cells[:200])
-    most_rows = min(limits.VALIDATION_ROWS, limits.VALIDATION_VALUES // len(names)) + 1
+    most_rows = limits.VALIDATION_VALUES // len(names) + 1
+    encoding, skipped = text.encoding_of(raw, path), lines[at][0] - (headings is None)
+    first = next((name for name in names if not name.startswith("unnamed ")), "")
+    rows = counting.Rows(path, encoding, skipped, separator, None if is_number(first) else first)
+    _refuse_early(rows, len(names), lines[at + 1 : at + 2] if headings else [])
     try:
         with (
-            path.open(encoding=text.encoding_of(raw, path), errors="replace") as file,
+            path.open(encoding=encoding, errors="replace") as file,
             warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning),
             warnings.catch_warnings(action="error", category=pd.errors.ParserWarning),
         ):
-            for _ in range(lines[at][0] - (headings is None)):
+            for _ in range(skipped):
                 file.readline()
             return pd.read_csv(
                 file, sep=separator, names=names, index_col=False, nrows=most_rows,
@@ -249,6 +258,16 @@ def _from_text(path: Path) -> pd.DataFrame:
             f"{path.name}: its rows do not all match the header ({str(error).strip()[-80:]}). "
             "Give every row the same columns."
         ) from None
+
+
+def _refuse_early(rows: counting.Rows, width: int, under_header: excel.Lines) -> None:
+    """Parsing a table takes ten times as long as counting its rows, and several times its size."""
+    most = min(limits.VALIDATION_ROWS, limits.VALIDATION_VALUES // width)
+    units = any(text.is_decoration(cells) for _, cells in under_header)
+    # The shortest row is "1,2" and a newline.
+    if rows.path.stat().st_size > 4 * most and rows.surely_over(most + units):
+        limits.check_rows(rows.path, most + 1)
+        _check_values(rows.path, (most + 1) * width)
 
 
 def _without_blanks(frame: pd.DataFrame) -> pd.DataFrame:
