@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dpmerge_core.common import limits
+from dpmerge_core.common import devices, limits
 from dpmerge_core.common.display import listing, quoted
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.reading import text
@@ -17,10 +17,13 @@ from dpmerge_core.reading.tables import runs_table
 from dpmerge_core.reading.validation import preprocessing as preparing
 from dpmerge_core.reading.validation.preprocessing import Preprocessing
 
-METRIC_KEYS = ("accuracy", "balanced_accuracy", "auc", "pr_auc", "log_loss", "calibration", "rmse")
+METRIC_KEYS = (
+    "accuracy", "balanced_accuracy", "auc", "pr_auc", "log_loss", "calibration", "rmse",
+    "perplexity", "loss",
+)  # fmt: skip
 TABLES = (*runs_table.TEXT, *runs_table.EXCEL, ".parquet", ".pq")
 ARRAYS = (".npz", ".pt", ".pth")
-SUFFIXES = (*TABLES, *ARRAYS, ".zip")
+SUFFIXES = (*TABLES, ".jsonl", *ARRAYS, ".zip")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,6 +40,10 @@ class Validation:
     preprocessing: Preprocessing | None = None
     note: str = ""  # about what the preprocessing did
     respelt: tuple[str, ...] = ()  # columns whose categories the pipeline spells otherwise
+    # Columns of prose exactly as written, where `others` has each cell on one line.
+    texts: dict[str, NDArray[Any]] = field(default_factory=dict)
+    labelled: bool = True  # if not, `labels` is all zeros, and only a language model is scored
+    device: str = devices.CPU
     # The choices that leave the models' outputs as they are
     public: bool = False
     metric: str | None = None
@@ -123,32 +130,35 @@ def load_validation(
     group: str | None = None,
     preprocess: preparing.Given | None = None,
     threshold: float | None = None,
+    device: str | None = None,
 ) -> Validation:
-    """Reads a table with a label column, arrays x and y, or class folders of images.
+    """Reads a table with a label column or of text, arrays x and y, or class folders of images.
 
     Args:
-        path: A CSV, Excel, Parquet, .npz or .pt file, or a zip or folder of images.
+        path: A CSV, Excel, Parquet, .jsonl, .npz or .pt file, or a zip or folder of images.
         label: The table's label column, where its name does not show that.
         public: Whether the data is public.
         metric: 'accuracy', 'balanced_accuracy', 'auc', 'pr_auc', 'log_loss', 'calibration' or
-            'rmse'.
+            'rmse'. For a language model, 'perplexity' or 'loss'.
         group: A column by whose values the scores are broken down.
         preprocess: What turns a raw table into the model's inputs: a scikit-learn pipeline in a
             .skops file, or a function from a DataFrame to an array, or 'file.py:function'.
         threshold: For two classes, the probability above which a model says the second. By
             default it is chosen on these rows.
+        device: Where models are run on it, such as 'cuda', 'cuda:1' or 'mps'. By default, 'cpu'.
 
     Example:
         >>> dpmerge.load_validation("runs/validation.csv", public=True).public
         True
     """
-    path = Path(path)
+    path, device = Path(path), devices.checked(device)
     try:
         path.stat()
         found = _read(path, label) if preprocess is None else _prepared(path, label, preprocess)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror or error}. Check the path.") from None
     _check(found)
+    found = replace(found, device=device)
     return found.chosen(public=public, metric=metric, group=group, threshold=threshold)
 
 
@@ -176,14 +186,29 @@ def _read(path: Path, label: str | None) -> Validation:
 
         x, labels, others = read_arrays(path)
         return Validation(path, x, labels, others=others)
-    if suffix in TABLES:
-        from dpmerge_core.reading.validation.table import read_validation_table
-
-        return Validation(path, *read_validation_table(path, label))
+    if suffix in SUFFIXES:
+        return _from_table(path, label)
     raise InputError(
-        f"{path.name}: validation data must be CSV, TSV, Excel (.xlsx), Parquet, .npz, .pt, or a "
-        "zip of class folders of images. Save it as one of those."
+        f"{path.name}: validation data must be CSV, TSV, Excel (.xlsx), Parquet, .jsonl, .npz, "
+        ".pt, or a zip of class folders of images. Save it as one of those."
     )
+
+
+def _from_table(path: Path, label: str | None) -> Validation:
+    from dpmerge_core.reading.validation import table, texts
+
+    if label and path.suffix.lower() == texts.JSON_LINES:
+        raise InputError(
+            f"{path.name}: .jsonl is read only as a language model's text, which has no label. "
+            "Leave out the label, or save it as CSV or Parquet."
+        )
+    if label is None and (columns := texts.read_unlabelled(path)):
+        others, written = columns
+        rows = len(next(iter(written.values())))
+        x, labels = np.empty((rows, 0), np.float32), np.zeros(rows)
+        return Validation(path, x, labels, others=others, texts=written, labelled=False)
+    found = Validation(path, *table.read_validation_table(path, label))
+    return replace(found, texts=texts.as_written(path, found.others))
 
 
 def _check(data: Validation) -> None:

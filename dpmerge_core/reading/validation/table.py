@@ -20,7 +20,7 @@ from dpmerge_core.reading import text
 from dpmerge_core.reading.tables import counting, excel, runs_table
 
 PARQUET = (".parquet", ".pq")
-_LABELS = ("label", "labels", "target", "y", "class")
+LABELS = ("label", "labels", "target", "y", "class")
 _BLOCK_ROWS = 8192
 _ID = re.compile(
     r"(unnamed\d*|index|idx|row|uuid|(row|record|sample|person|patient|user|customer)?id)?"
@@ -178,7 +178,7 @@ def _header_at(rows: list[list[Any]]) -> tuple[int, list[str] | None]:
     cells = ["" if cell is None else text.tidy(str(cell)) for cell in rows[at]]
     numeric = [cell for cell in cells if cell and is_number(cell)]
     counted = len(numeric) > 2 and numeric == [str(i) for i in range(len(numeric))]
-    named = any(text.key_of(cell) in _LABELS for cell in cells)
+    named = any(text.key_of(cell) in LABELS for cell in cells)
     return at, cells if named or counted or len(numeric) < filled[at] / 2 else None
 
 
@@ -287,7 +287,7 @@ def _without_blanks(frame: pd.DataFrame) -> pd.DataFrame:
 def _label_column(columns: list[str], chosen: str | None, path: Path) -> str:
     if chosen in columns:
         return str(chosen)
-    for wanted in [text.key_of(chosen)] if chosen else _LABELS:
+    for wanted in [text.key_of(chosen)] if chosen else LABELS:
         matches = [column for column in columns if text.key_of(column) == wanted]
         if len(matches) == 1:
             return matches[0]
