@@ -12,6 +12,7 @@ from dpmerge_core.portfolio.model import Portfolio
 from dpmerge_core.reading.validation.examples import Validation, load_validation
 from dpmerge_core.release.export import Release
 from dpmerge_core.release.verify import Verification, verify
+from dpmerge_core.scoring.cluster import cluster
 from dpmerge_core.training.plan import Plan, plan
 from dpmerge_core.training.record import record
 from dpmerge_core.training.watch import watch
@@ -32,6 +33,7 @@ __all__ = [
     "account",
     "audit",
     "callbacks",
+    "cluster",
     "export",
     "ledger",
     "load_portfolio",

@@ -28,6 +28,16 @@ os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("DPMERGE_DATABASE_URL", None)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def shared_home(tmp_path_factory):
+    """For fixtures that outlive a test, which would fill the user's own cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DPMERGE_HOME", str(tmp_path_factory.mktemp("shared-home")))
+        patch.delenv("DPMERGE_CACHE_MB", raising=False)
+        patch.delenv("DPMERGE_CLUSTER", raising=False)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def home(tmp_path_factory, monkeypatch):
     path = tmp_path_factory.mktemp("home")

@@ -115,6 +115,8 @@ def _losses(scorer: Scorer, models: Any, weights: Any) -> Floats:
     except Unscorable as why:
         raise InputError(f"The membership test has to run the model. {why}") from None
     outputs = found.outputs.astype(float)
+    if found.vocabulary:
+        return outputs[:, 0] / np.maximum(found.truth, 1)
     if not found.classes:
         return (outputs[:, 0] - found.truth) ** 2
     if outputs.shape[1] == 1:

@@ -5,10 +5,11 @@ import io
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from dpmerge_core.cli.options import build_parser, missing
-from dpmerge_core.common import progress
+from dpmerge_core.common import disk_cache, progress
 from dpmerge_core.common.errors import InputError, Refused
 
 
@@ -22,7 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Imported late, so that --help is quick.
         from dpmerge_core.cli import commands
 
-        with progress.reported_to(_show_progress):
+        disk_cache.most_bytes()  # A bad setting is no fault of the first model that meets it.
+        with progress.reported_to(_show_progress), _cluster(args):
             return getattr(commands, args.command)(args)
     except BrokenPipeError:
         # The reader, such as `head`, has gone. Python would complain once more as it exits.
@@ -32,7 +34,24 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"dpmerge: {error}", file=sys.stderr)
         return 1 if isinstance(error, Refused) else 2
     except KeyboardInterrupt:
+        print("\r\x1b[K" * sys.stderr.isatty() + "dpmerge: cancelled.", file=sys.stderr)
         return 130
+
+
+@contextmanager
+def _cluster(args: argparse.Namespace) -> Iterator[None]:
+    from dpmerge_core.scoring import cluster
+
+    if (address := getattr(args, "cluster", None)) is None:
+        yield
+    elif args.command == "app":
+        # The server is another program, which connects for itself.
+        cluster.Cluster(address).close()
+        os.environ[cluster.VARIABLE] = address
+        yield
+    else:
+        with cluster.cluster(address):
+            yield
 
 
 def _arguments(words: list[str]) -> argparse.Namespace:

@@ -20,7 +20,7 @@ from dpmerge_core.cli import signoff as signoff_command
 from dpmerge_core.cli.printing import as_json, figure, paragraph, titled
 from dpmerge_core.cli.serve import serve as serve
 from dpmerge_core.cli.serve import start
-from dpmerge_core.common import storage
+from dpmerge_core.common import devices, storage
 from dpmerge_core.common.display import listing, show_epsilon, show_share
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.demos import recipes as demos
@@ -47,6 +47,7 @@ def app(args: Namespace) -> int:
             folders.discover(args.portfolio)
         os.environ["DPMERGE_PORTFOLIO"] = str(args.portfolio.resolve())
     os.environ["DPMERGE_MODELS"] = json.dumps([factory_from(name).name for name in args.model])
+    os.environ["DPMERGE_DEVICE"] = devices.checked(args.device)
     if args.preprocess:
         preprocessing_from(args.preprocess)
     if args.validation and not (args.portfolio and args.validation.exists()):

@@ -20,7 +20,7 @@ from dpmerge_core.reading.settings.files import OPTIONS_FILE
 # Someone decides these for one export.
 _EACH_TIME = ("acknowledge", "override", "decision", "signatory", "comment", "trust", "help")
 # These run code, contact a host, write a file or sign one. A folder may have come from anyone.
-_POWERFUL = ("model", "preprocess", "tracking_uri", "register", "out", "into", "sign")
+_POWERFUL = ("model", "preprocess", "tracking_uri", "cluster", "register", "out", "into", "sign")
 _HEADING = "# Flags for dpmerge's commands on this folder. Paths start from here.\n"
 _GOALS = {"epsilon", "accuracy", "hit_rate"}
 

@@ -4,6 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from dpmerge_core import api
+from dpmerge_core.common import devices
 from dpmerge_core.common.display import quoted
 from dpmerge_core.common.errors import InputError, Refused
 from dpmerge_core.frontier.solution import Solution
@@ -14,6 +15,7 @@ from dpmerge_core.reading.validation.examples import TABLES, Validation, load_va
 
 
 def data(args: Namespace) -> tuple[Portfolio, Validation | None]:
+    devices.checked(args.device)
     portfolio = api.load_portfolio(
         args.portfolio, model=args.model, fitted_on=args.fitted_on, tracking_uri=args.tracking_uri
     )
@@ -32,6 +34,7 @@ def validation(args: Namespace, folder: Path | None, path: Path | None = None) -
     return load_validation(
         path, label=args.label, public=args.public_validation, metric=args.metric,
         group=args.group, preprocess=args.preprocess or beside, threshold=args.threshold,
+        device=args.device,
     )  # fmt: skip
 
 

@@ -167,7 +167,7 @@ def _data(parser: argparse.ArgumentParser) -> None:
         help="what the preprocessing was fitted on",
     )
     add(
-        "--metric", type=str.lower, help="default: accuracy, or rmse for regression",
+        "--metric", type=str.lower, help="default: accuracy, rmse or perplexity, by the task",
         choices=["accuracy", "balanced_accuracy", "auc", "pr_auc", "log_loss", "calibration",
                  "rmse", "loss", "perplexity"],
     )  # fmt: skip

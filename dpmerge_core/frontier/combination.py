@@ -6,9 +6,8 @@ from contextlib import suppress
 from functools import lru_cache
 
 from dpmerge_core.accounting.figures import DEFAULT_DELTA
-from dpmerge_core.common import progress
 from dpmerge_core.common.errors import InputError
-from dpmerge_core.frontier import Point, candidates, pareto, selection
+from dpmerge_core.frontier import Point, candidates, pareto, selection, to_score
 from dpmerge_core.frontier.measures import Epsilon, Measure
 from dpmerge_core.frontier.search import Search
 from dpmerge_core.merging.certified import own_figure
@@ -58,7 +57,7 @@ def _measured(scorer: Scorer, measure: Measure) -> list[tuple[Merge, float]]:
             # Equal weights need no tuning, and are where users start.
             merges += map(search.merge, candidates.equal(search.subsets[:_MOST_EVEN], search.count))
     found = []
-    for merge in progress.track(list(dict.fromkeys(merges)), "Measuring the frontier…"):
+    for merge in to_score(scorer, merges, "Measuring the frontier…"):
         with suppress(Unscorable):
             found.append((merge, score_of(scorer, merge).value))
     return found

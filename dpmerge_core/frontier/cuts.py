@@ -10,7 +10,7 @@ import numpy as np
 
 from dpmerge_core.common import progress
 from dpmerge_core.common.errors import InputError
-from dpmerge_core.frontier import Point
+from dpmerge_core.frontier import Point, prefetch
 from dpmerge_core.frontier.measures import Measure
 from dpmerge_core.merging.evaluation import score_of
 from dpmerge_core.merging.merge import Merge, merge_of
@@ -24,6 +24,7 @@ WINDOWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 # For all the runs of a portfolio: seconds by the tuner's estimate, and cuts that are drawn.
 _SECONDS, _MOST_CUTS = 4.0, 256
 _MOST_CUTS_A_RUN, _FEWEST_CUTS_A_RUN = 80, 6
+_MEASURING = "Measuring the checkpoints…"
 
 Blend = dict[Model, float]
 
@@ -110,7 +111,8 @@ def lines(scorer: Scorer, measure: Measure) -> dict[Series, list[Point]]:
     found: dict[Series, list[Point]] = {}
     runs = [of(scorer, series) for series in scorer.portfolio.series if series.is_run]
     places = [(cuts, cut) for cuts in runs for cut in cuts.landmarks()]
-    for cuts, cut in progress.track(places, "Measuring the checkpoints…"):
+    prefetch(scorer, (cuts.merge(cut) for cuts, cut in places), _MEASURING)
+    for cuts, cut in progress.track(places, _MEASURING):
         if (score := cuts.score(cut)) is not None:
             merge = cuts.merge(cut)
             if (price := measure.of(scorer.portfolio, merge)) < np.inf:
@@ -121,9 +123,11 @@ def lines(scorer: Scorer, measure: Measure) -> dict[Series, list[Point]]:
 def best(cuts: Cuts, measure: Measure, limit: float) -> Point | None:
     """The earliest cut within the limit that no other beats by enough to earn its ε."""
     scorer = cuts.scorer
+    within = cuts.landmarks(cuts.count_within(measure, limit))
+    prefetch(scorer, map(cuts.merge, within), _MEASURING)
     scores = {
         cut: score
-        for cut in cuts.landmarks(cuts.count_within(measure, limit))
+        for cut in progress.track(within, _MEASURING)
         if (score := cuts.score(cut)) is not None
     }
     enough = scorer.metric.as_good_as(max(scores.values(), default=0.0))

@@ -9,7 +9,7 @@ import numpy as np
 
 from dpmerge_core.common import progress
 from dpmerge_core.common.errors import InputError
-from dpmerge_core.frontier import Point, candidates, cuts, pareto
+from dpmerge_core.frontier import Point, candidates, cuts, pareto, to_score
 from dpmerge_core.frontier.cuts import Blend
 from dpmerge_core.frontier.measures import Measure
 from dpmerge_core.merging.evaluation import score_of
@@ -115,7 +115,7 @@ def line(scorer: Scorer, measure: Measure) -> list[Point]:
     levels = [*np.geomspace(max(low, 1e-9), max(high, 1e-9), _LINE_POINTS)[1:-1], low, high]
     shares, found = [1.0] * len(runs), []
     merges = (_merge(scorer, _blends(scorer, runs, measure.certified, at), shares) for at in levels)
-    for merge in progress.track(list(dict.fromkeys(merges)), "Averaging the runs…"):
+    for merge in to_score(scorer, merges, "Averaging the runs…"):
         with suppress(Unscorable, InputError):
             price = measure.of(scorer.portfolio, merge)
             found.append(Point(price, score_of(scorer, merge).value, merge))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from dpmerge_core.frontier import Point
+from dpmerge_core.frontier import Point, to_score
 from dpmerge_core.frontier.measures import Measure
 from dpmerge_core.merging.evaluation import score_of
 from dpmerge_core.merging.merge import Merge, merge_of
@@ -40,7 +40,10 @@ def _without_one(scorer: Scorer, merge: Merge) -> Iterator[tuple[Merge, float]]:
         else [(model,) for model in weights]
     )
     parts.sort(key=lambda part: sum(weights[model] for model in part))
-    for part in parts[:_MOST_TRIED] if len(parts) > 1 else ():
-        rest = merge_of(portfolio, merge.method, {m: weights[m] for m in weights if m not in part})
+    smaller = (
+        merge_of(portfolio, merge.method, {m: weights[m] for m in weights if m not in part})
+        for part in (parts[:_MOST_TRIED] if len(parts) > 1 else ())
+    )
+    for rest in to_score(scorer, smaller, "Trying fewer models…"):
         with suppress(Unscorable):
             yield rest, score_of(scorer, rest).value

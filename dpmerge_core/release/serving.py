@@ -96,7 +96,8 @@ class Bundle:
     def _tokenizer(self) -> Any:
         try:
             network = self._network
-            return network.pretrained.tokenizer if network and network.tokenize else None
+            takes_text = network and (network.tokenize or network.encode)
+            return network.pretrained.tokenizer if network and takes_text else None
         except (Unscorable, InputError) as why:
             self._problems.append(str(why))
             return None
@@ -159,7 +160,7 @@ class Bundle:
         return found + self._about_labels()
 
     def _about_labels(self) -> list[Notice]:
-        if self._stated_labels:
+        if self._stated_labels or (self._network and self._network.vocabulary):
             return []
         if not all(label.isdecimal() for label in self._labels):
             doubt = f"so the labels ship in sorted order: {listing(self._labels)}"

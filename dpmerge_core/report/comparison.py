@@ -35,7 +35,9 @@ def _guessing(scorer: Scorer) -> Predictions | None:
         return None
     seen = scorer.predictions((model,), (1.0,))
     outputs = np.zeros((len(seen.truth), len(seen.classes) or 1), np.float32)
-    if seen.classes:
+    if seen.vocabulary:
+        outputs[:, 0] = seen.truth * np.log(seen.vocabulary)
+    elif seen.classes:
         outputs[:] = np.log(np.bincount(seen.truth, minlength=len(seen.classes)) + 1e-9)
     else:
         outputs[:] = seen.truth.mean()
@@ -84,9 +86,10 @@ def compare(
         floor = None
     if guessing:
         parts = [] if codes is None else parts_of([guessing], [1.0], metric, groups, codes)
+        always = f"always {'the commonest label' if guessing.classes else 'the mean'}"
         rows.append(
             row(
-                f"{NO_MODEL} (always {'the commonest label' if guessing.classes else 'the mean'})",
+                f"{NO_MODEL} ({'any token, at random' if guessing.vocabulary else always})",
                 "0",
                 floor,
                 parts,

@@ -84,8 +84,8 @@ def _fold(
     for name in filter(None, (adapter.a, adapter.b, adapter.bias)):
         merged[name] = torch.zeros_like(first.tensors[name])
     if adapter.bias:
-        bias = merged[holders[adapter.target_bias]]
-        bias.copy_(bias + _bias(adapter, inputs))
+        bias = merged[holder := holders[adapter.target_bias]]
+        merged[holder] = _like(bias + _bias(adapter, inputs), bias)
     if adapter.magnitude:
         lengths = Layer(adapter, merged[key], first.model).matrix.norm(dim=1)
         merged[adapter.magnitude] = _like(lengths, first.tensors[adapter.magnitude])

@@ -3,10 +3,11 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from dpmerge_core.portfolio.model import Model, Portfolio
-from dpmerge_core.reading.checkpoints.adapter_keys import plain_name
+from dpmerge_core.reading.checkpoints.adapter_keys import is_adapter_key, plain_name
 from dpmerge_core.reading.checkpoints.tensors import Tensors
 from dpmerge_core.scoring import averaging, lora, updates
 from dpmerge_core.scoring.networks import choice
@@ -44,16 +45,38 @@ def shapes(model: Model, portfolio: Portfolio) -> dict[str, tuple[int, ...]]:
     return (shapes(base, portfolio) if base else {}) | own
 
 
+@dataclass(frozen=True, eq=False)
+class Frozen:
+    """What many models share, so that it is loaded once."""
+
+    under: Tensors  # the parent's
+    common: Tensors  # a base that each file holds beside its adapters
+
+
+def frozen(
+    models: Sequence[Model], portfolio: Portfolio, preloaded: Tensors, load: averaging.Load
+) -> Frozen:
+    """For models that have one parent."""
+    first, *others = (model.checkpoint.tensors for model in models if model.checkpoint)
+    same = [
+        key
+        for key, facts in (first.items() if lora.is_adapted(models[0]) else ())
+        if not is_adapter_key(key) and all(other.get(key) == facts for other in others)
+    ]
+    common = averaging.of_keys(models[:1], [1.0], same, load)
+    return Frozen(_under(models[0], portfolio, preloaded, load), common)
+
+
 def tensors(
     models: Sequence[Model],
     weights: Sequence[float],
-    portfolio: Portfolio,
+    shared: Frozen,
     preloaded: Tensors,
     load: averaging.Load,
 ) -> Tensors:
     """`preloaded` is what the network's own module holds."""
-    under = _under(models[0], portfolio, preloaded, load)
-    merged = averaging.average(models, weights, load, lambda: preloaded | under)
+    under = shared.under
+    merged = averaging.average(models, weights, load, lambda: preloaded | under, shared.common)
     return _over(models, merged, under, preloaded, fold=True)
 
 
@@ -66,8 +89,9 @@ def laid_over_base(
 
 
 def _under(model: Model, portfolio: Portfolio, preloaded: Tensors, load: averaging.Load) -> Tensors:
-    base = base_of(model, portfolio)
-    return tensors([base], [1.0], portfolio, preloaded, load) if base else {}
+    if not (base := base_of(model, portfolio)):
+        return {}
+    return tensors([base], [1.0], frozen([base], portfolio, preloaded, load), preloaded, load)
 
 
 def _over(

@@ -19,11 +19,11 @@ def about_models(scorer: Scorer, models: Sequence[Model]) -> list[Notice]:
     if poor := [model.name for model in measured if _near_chance(scorer, model)]:
         message = (
             f"{listing(poor)}: hardly better than guessing on this data. The usual cause is inputs "
-            "that are not prepared as in training (scaling, column order, activation or label "
-            "order); the other is too much noise. ε is not affected."
+            "that are not prepared as in training (scaling, column order, activation, label order "
+            "or tokenizer); the other is too much noise. ε is not affected."
         )
         found.append(Notice("near_chance", message))
-    if guessed := [m.name for m in measured if scorer.runner([m]).setup(m).network.guessed]:
+    if guessed := [m.name for m in measured if scorer.network_of(m).guessed]:
         message = (
             f"{listing(guessed)}: its tensors do not tell all its layers and their settings, "
             "so dpmerge took the usual layout that scores best. Check it under the assumptions, "
@@ -42,6 +42,8 @@ def about_models(scorer: Scorer, models: Sequence[Model]) -> list[Notice]:
 @lru_cache(maxsize=128)
 def _near_chance(scorer: Scorer, model: Model) -> bool:
     found = scorer.predictions((model,), (1.0,))
+    if found.vocabulary:
+        return bool(-metrics.loss(found).value > 0.98 * np.log(found.vocabulary))
     if not found.classes:
         return -metrics.rmse(found).value > 0.98 * float(found.truth.std())
     chance = 1 / np.count_nonzero(np.bincount(found.truth))
@@ -59,7 +61,7 @@ def about_average(scorer: Scorer, models: Sequence[Model], score: Score) -> list
         return []
     worst = min((singles[model] for model in models), key=lambda single: single.value)
     loss = scores.gain(worst, score)
-    if loss.value <= (loss.margin or 0.0) or scorer.runner(models).setup(models[0]).network.linear:
+    if loss.value <= (loss.margin or 0.0) or scorer.network_of(models[0]).linear:
         return []
     message = (
         f"The average of {listing(model.name for model in models)} scores worse than each of them. "

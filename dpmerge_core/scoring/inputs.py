@@ -27,6 +27,12 @@ class Inputs:
     def __init__(
         self, data: Validation, network: Network, training: Training, group: str | None, model: str
     ) -> None:
+        if not data.labelled:
+            raise InputError(
+                f"{data.file.name}: no column is named 'label', and {model} is no language model. "
+                f"Its last columns are {listing(map(quoted, list(data.others)[-4:]))}. Say which "
+                "one holds the labels (--label)."
+            )
         self.data, self.network, self.training = data, network, training
         self._decoded: dict[int, NDArray[np.uint8]] = {}
         self._x = data.x
@@ -54,7 +60,12 @@ class Inputs:
                 f"as in training. {data.advice}"
             )
         most = 32 if network.takes_ids else 256 if network.channels else 4096
-        self.batch_size = min(most, _BATCH_VALUES // example.numel() + 1)
+        self._batch_size = min(most, _BATCH_VALUES // example.numel() + 1)
+        self.typical_row = 0
+
+    def batches(self, rows: Rows) -> list[Rows]:
+        """Places in `rows`."""
+        return np.split(np.arange(len(rows)), range(self._batch_size, len(rows), self._batch_size))
 
     def _text_column(self) -> str | None:
         texts = self.data.others

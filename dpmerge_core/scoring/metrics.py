@@ -12,6 +12,12 @@ from scipy import special
 from dpmerge_core.scoring import Unscorable
 from dpmerge_core.scoring.scores import Score
 
+_CLASSES = ("accuracy", "balanced_accuracy", "auc", "pr_auc", "log_loss", "calibration")
+_QUANTITIES = ("rmse",)
+_LANGUAGE = ("perplexity", "loss")
+# Beyond this, a perplexity's variance overflows.
+_MOST_NATS = 40
+
 
 @dataclass(frozen=True, eq=False)
 class Predictions:
@@ -20,6 +26,22 @@ class Predictions:
     classes: list[str]  # empty under regression
     note: str = ""
     sought: int = 1  # of two classes, the one that recall and precision are about
+    # Set for a language model. A row's output is then its summed loss, over `truth` tokens.
+    vocabulary: int = 0
+
+    @property
+    def metrics(self) -> list["Metric"]:
+        """Those that suit the task, the usual one first."""
+        task = _LANGUAGE if self.vocabulary else _CLASSES if self.classes else _QUANTITIES
+        return [METRICS[key] for key in task]
+
+    def require(self, key: str) -> None:
+        if METRICS[key] not in (suited := self.metrics):
+            what = "labels are classes" if self.classes else "labels are quantities"
+            raise Unscorable(
+                f"The {'model predicts text' if self.vocabulary else what}, so its metric is "
+                f"{' or '.join(metric.key for metric in suited)}."
+            )
 
     @property
     def margins(self) -> NDArray[np.float64]:
@@ -29,16 +51,14 @@ class Predictions:
 
     @property
     def log_probabilities(self) -> NDArray[np.float64]:
-        if not self.classes:
-            raise Unscorable("The labels are quantities, so there is only an RMSE.")
+        self.require("log_loss")
         if len(self.classes) == 2:
             return special.log_expit(self.margins[:, None] * [-1, 1])
         return special.log_softmax(self.outputs.astype(float), axis=1)
 
     @property
     def correct(self) -> NDArray[np.bool_]:
-        if not self.classes:
-            raise Unscorable("The labels are quantities, so there is only an RMSE.")
+        self.require("accuracy")
         one_logit = self.outputs.shape[1] == 1
         return self.truth == (self.outputs[:, 0] > 0 if one_logit else self.outputs.argmax(axis=1))
 
@@ -49,7 +69,7 @@ class Predictions:
         """To compare ways of running one model. Accuracy ties where one of two classes is rare."""
         if len(self.classes) == 2 and len(np.unique(self.truth)) == 2:
             return auc(self).value
-        return (accuracy if self.classes else rmse)(self).value
+        return self.metrics[0].of(self).value
 
 
 def accuracy(found: Predictions) -> Score:
@@ -68,7 +88,8 @@ def balanced_accuracy(found: Predictions) -> Score:
 
 def _against_the_rest(found: Predictions) -> list[tuple[NDArray[Any], NDArray[np.bool_]]]:
     """For each class, how each row ranks, and whether it is of that class."""
-    present = np.unique(found.truth if found.classes else [])
+    found.require("auc")
+    present = np.unique(found.truth)
     if len(present) < 2:
         raise Unscorable("An AUC needs validation examples of two classes or more.")
     if len(found.classes) == 2:
@@ -130,11 +151,35 @@ def calibration(found: Predictions) -> Score:
 
 def rmse(found: Predictions) -> Score:
     """Negated, like every error, so that a higher score is always the better one."""
-    if found.classes:
-        raise Unscorable("An RMSE needs one output, and labels that are quantities.")
+    found.require("rmse")
     squares = (found.outputs[:, 0].astype(float) - found.truth) ** 2
     root = math.sqrt(squares.mean())
     return Score(-root, (-squares / (2 * root or 1)).astype(np.float32))
+
+
+def loss(found: Predictions) -> Score:
+    """In nats for each token, so a long text counts for more. Texts are what was sampled."""
+    found.require("loss")
+    if not found.truth.any():
+        raise Unscorable("These texts are too short to predict anything.")
+    sums = found.outputs[:, 0].astype(float)
+    mean = float(sums.sum() / found.truth.sum())
+    return Score(-mean, ((mean * found.truth - sums) / found.truth.mean()).astype(np.float32))
+
+
+def perplexity(found: Predictions) -> Score:
+    nats = loss(found)
+    if -nats.value > _MOST_NATS:
+        raise Unscorable(f"The perplexity is over 1e17. Its loss is {-nats.value:.4g}.")
+    assert nats.influence is not None
+    value = math.exp(-nats.value)
+    return Score(-value, nats.influence * np.float32(value))
+
+
+def _written(value: float, digits: str) -> str:
+    """A perplexity is often in the thousands, which reads badly as 5e+03."""
+    text = format(value, digits).rstrip(".")
+    return f"{value:,.0f}" if "e+" in text and abs(value) < 1e9 else text
 
 
 @dataclass(frozen=True)
@@ -147,7 +192,7 @@ class Metric:
     sign: int = 1
 
     def show(self, value: float) -> str:
-        return f"{value:.1%}" if self.percent else f"{self.sign * value:#.4g}".rstrip(".")
+        return f"{value:.1%}" if self.percent else _written(self.sign * value, "#.4g")
 
     def least_gain(self, score: float) -> float:
         """A gain below this earns no ε: 0.1 points, or a thousandth of an error."""
@@ -159,7 +204,7 @@ class Metric:
 
     def show_size(self, difference: float) -> str:
         """Percentage points, or the metric's own unit."""
-        return f"{100 * abs(difference):.1f}" if self.percent else f"{abs(difference):.2g}"
+        return f"{100 * abs(difference):.1f}" if self.percent else _written(abs(difference), ".2g")
 
     def show_gain(self, gain: Score) -> str:
         margin = "" if gain.margin is None else f" ± {self.show_size(gain.margin)}"
@@ -229,6 +274,24 @@ METRICS = {
             "RMSE",
             "The typical size of its error, in the label's unit. Lower is better.",
             rmse,
+            percent=False,
+            sign=-1,
+        ),
+        Metric(
+            "perplexity",
+            "Perplexity",
+            "It is as unsure of each next piece of text as if it chose among this many. Lower is "
+            "better.",
+            perplexity,
+            percent=False,
+            sign=-1,
+        ),
+        Metric(
+            "loss",
+            "Loss",
+            "How surprised it is by each next piece of text: the logarithm of the perplexity. "
+            "Lower is better.",
+            loss,
             percent=False,
             sign=-1,
         ),

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from torch.utils.flop_counter import FlopCounterMode
 
 from dpmerge_core.accounting import figures
-from dpmerge_core.common import progress, storage
-from dpmerge_core.common.display import listing, whole
+from dpmerge_core.common import devices, progress, storage
+from dpmerge_core.common.display import listing, quoted, whole
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.portfolio.metadata import Training
 from dpmerge_core.portfolio.model import Model, Portfolio
@@ -28,6 +28,7 @@ from dpmerge_core.scoring.compatibility import SETTINGS
 from dpmerge_core.scoring.inputs import Inputs, Rows
 from dpmerge_core.scoring.metrics import Predictions
 from dpmerge_core.scoring.networks import Network, choice, cnn, layers, mlp
+from dpmerge_core.scoring.sequences import Sequences
 
 _KEEP_BYTES = 512 * 2**20
 _LAYOUT_ROWS = 512
@@ -37,7 +38,7 @@ _TIE = 0.003
 @dataclass(frozen=True)
 class Setup:
     network: Network
-    inputs: Inputs
+    inputs: Inputs | Sequences
 
 
 class Runner:
@@ -52,6 +53,8 @@ class Runner:
         self._sought = cache(self._sought_of)
         self._kind = cache(self._kind_of)
         self._described = cache(_described)
+        self._base = cache(lambda model: assembly.base_of(model, portfolio))
+        self._frozen = lru_cache(maxsize=4)(self._frozen_of)
         self._squashes: dict[object, bool] = {}
         self._setups: dict[object, Setup | Unscorable] = {}
         self._singles: dict[Model, NDArray[np.float32]] = {}
@@ -84,17 +87,57 @@ class Runner:
             assembly.shapes(model, self.portfolio), training, self.portfolio.factories,
             assembly.folders(model, self.portfolio), lambda: self._best_layout(model, training),
         )  # fmt: skip
+        if network.vocabulary:
+            return Setup(network, Sequences(self.data, network, training, model.file.name))
         return Setup(network, Inputs(self.data, network, training, self.group, model.file.name))
+
+    def _frozen_of(
+        self, kind: object, base: Model | None, adapted: bool, network: Network | None
+    ) -> tuple[assembly.Frozen, dict[int, torch.Tensor]]:
+        """What such models share, and by `id` each of those tensors on the device."""
+        alike = [
+            m
+            for m in self.portfolio.models
+            if (self._kind(m), self._base(m), lora.is_adapted(m)) == (kind, base, adapted)
+        ]
+        found = assembly.frozen(
+            alike, self.portfolio, network.preloaded if network else {}, self._load
+        )
+        held = (*found.under.values(), *found.common.values())
+        return found, {id(t): t.to(self.data.device) for t in held if t.dtype == torch.float32}
+
+    def _tensors(
+        self, models: Sequence[Model], weights: Sequence[float], network: Network | None
+    ) -> Tensors:
+        """Their average, on the device. It is worked out on the CPU, as an export's is."""
+        first = models[0]
+        if network and network.tied:
+            for adapter in lora.adapters(lora.shapes_of(first)):
+                if adapter.target in network.tied:
+                    raise Unscorable(
+                        f"its adapter on {quoted(adapter.layer)} would also change the weight that "
+                        "is tied to it. Save the adapters alone, with save_embedding_layers=False, "
+                        "and name their base in the architecture column (hf:NAME).",
+                        ("architecture",),
+                    )
+        sorts = [(self._kind(m), self._base(m), lora.is_adapted(m)) for m in models]
+        with _fitting_in(self.data.device):
+            shared, placed = self._frozen(*sorts[0], network)
+            if len(set(sorts)) > 1:
+                shared = replace(shared, common={})
+            preloaded = network.preloaded if network else {}
+            found = assembly.tensors(models, weights, shared, preloaded, self._load)
+            return {key: placed.get(id(t), t).to(self.data.device) for key, t in found.items()}
 
     def _merit(self, model: Model) -> Callable[[Setup], float]:
         """Of a way to run models like this one, judged by the least noisy of them."""
         alike = (m for m in self.portfolio.models if self._kind(m) == self._kind(model))
         judge = max(alike, key=lambda m: figures.of_steps(m.steps, 1e-5).epsilon or 0.0)
-        tensors = assembly.tensors([judge], [1.0], self.portfolio, {}, self._load)
+        tensors = self._tensors([judge], [1.0], None)
 
         def merit(setup: Setup) -> float:
             rows = self.data.shuffled[: _LAYOUT_ROWS * (1 if setup.network.channels else 8)]
-            outputs = _forward(setup, tensors, rows, "Trying ways to run it…")
+            outputs = self._forward(setup, tensors, rows, "Trying ways to run it…")
             return self._predictions(judge, setup.network, outputs, rows).rough_merit()
 
         return merit
@@ -151,11 +194,9 @@ class Runner:
             return 1e-4, 5e-9 * len(models) * min(shape[0] for shape in shapes) + 5e-8
         if self._kind(models[0]) not in self._operations:
             setup = self.setup(models[0])
-            tensors = assembly.tensors(
-                models[:1], [1.0], self.portfolio, setup.network.preloaded, self._load
-            )
+            tensors = self._tensors(models[:1], [1.0], setup.network)
             with FlopCounterMode(display=False) as counter:
-                _forward(setup, tensors, self.all_rows[:1], "")
+                self._forward(setup, tensors, self.all_rows[[setup.inputs.typical_row]], "")
             self._operations[self._kind(models[0])] = counter.get_total_flops() + 100 * math.prod(
                 setup.inputs.shape
             )
@@ -183,7 +224,11 @@ class Runner:
             outputs = self._run(models, weights, rows)
         # Of models that can be averaged, any that names its classes speaks for all.
         named = next(filter(labels.stated, models), models[0])
-        found = self._predictions(named, setup.network, outputs, rows)
+        if isinstance(setup.inputs, Sequences):
+            tokens = setup.inputs.predicted[rows]
+            found = Predictions(outputs, tokens, [], vocabulary=setup.network.vocabulary)
+        else:
+            found = self._predictions(named, setup.network, outputs, rows)
         notes = [f"Run as {setup.network.description}.", *setup.inputs.notes, found.note]
         if len(models) == 1:
             adapted = lora.is_adapted(models[0])
@@ -203,9 +248,23 @@ class Runner:
     ) -> NDArray[np.float32]:
         setup, names = self.setup(models[0]), listing(model.name for model in models)
         with _about(names):
-            preloaded = setup.network.preloaded
-            tensors = assembly.tensors(models, weights, self.portfolio, preloaded, self._load)
-            return _forward(setup, tensors, rows, f"Scoring {names}…")
+            tensors = self._tensors(models, weights, setup.network)
+            return self._forward(setup, tensors, rows, f"Scoring {names}…")
+
+    def _forward(
+        self, setup: Setup, tensors: Tensors, rows: Rows, doing: str
+    ) -> NDArray[np.float32]:
+        batches = setup.inputs.batches(rows)
+        parts = [
+            _outputs(setup.network, tensors, setup.inputs.batch(rows[places]), self.data.device)
+            for places in progress.track(batches, doing)
+        ]
+        outputs = np.empty((len(rows), parts[0].shape[1]), np.float32)
+        for places, part in zip(batches, parts, strict=True):
+            outputs[places] = part
+        if not np.isfinite(outputs).all():
+            raise Unscorable("its outputs overflow on this data. Check the inputs' scaling.")
+        return outputs
 
     def _predictions(
         self, model: Model, network: Network, outputs: NDArray[np.float32], rows: Rows
@@ -268,22 +327,29 @@ def _about(name: str) -> Iterator[None]:
         raise Unscorable(f"{name} cannot be run: {why.reason}", *why.args[1:]) from None
 
 
-def _forward(setup: Setup, tensors: Tensors, rows: Rows, doing: str) -> NDArray[np.float32]:
-    size, parts = setup.inputs.batch_size, []
-    for start in progress.track(range(0, len(rows), size), doing):
-        x = setup.inputs.batch(rows[start : start + size])
-        try:
-            with torch.no_grad():
-                parts.append(setup.network.forward(tensors, x).reshape(len(x), -1).float().numpy())
-        except InputError:
-            raise
-        except Exception as error:
-            raise Unscorable(
-                f"as {whole(setup.network.description)}, it fails on inputs of shape "
-                f"{tuple(x.shape[1:])} ({whole(error)}).",
-                ("input_shape", "resize", "layers"),
-            ) from None
-    outputs = np.concatenate(parts)
-    if not np.isfinite(outputs).all():
-        raise Unscorable("its outputs overflow on this data. Check the inputs' scaling.")
-    return outputs
+@contextmanager
+def _fitting_in(device: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise InputError(
+            f"device {device} has too little free memory for this model in float32. Free some, or "
+            "score on another device (--device cpu)."
+        ) from None
+
+
+def _outputs(
+    network: Network, tensors: Tensors, x: torch.Tensor, device: str
+) -> NDArray[np.float32]:
+    try:
+        with torch.no_grad(), devices.in_full_precision(device), _fitting_in(device):
+            return network.forward(tensors, x.to(device)).reshape(len(x), -1).float().cpu().numpy()
+    except InputError:
+        raise
+    except Exception as error:
+        where = f" on {device}" * (device != devices.CPU)
+        raise Unscorable(
+            f"as {whole(network.description)}, it fails{where} on inputs of shape "
+            f"{tuple(x.shape[1:])} ({whole(error)}).",
+            () if network.vocabulary else ("input_shape", "resize", "layers"),
+        ) from None

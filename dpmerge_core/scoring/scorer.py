@@ -1,6 +1,6 @@
 """Scores single models and averages on the validation data, and remembers the results."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
@@ -13,39 +13,60 @@ from dpmerge_core.common.display import first_problems
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.portfolio.model import Model, Portfolio
 from dpmerge_core.reading.validation.examples import Validation
-from dpmerge_core.scoring import Unscorable
+from dpmerge_core.scoring import Unscorable, cluster, jobs
+from dpmerge_core.scoring.jobs import Average, HowRun
 from dpmerge_core.scoring.metrics import METRICS, Metric, Predictions
 from dpmerge_core.scoring.scores import Score
 
 if TYPE_CHECKING:
+    from dpmerge_core.scoring.predictor import Predictor
     from dpmerge_core.scoring.runner import Runner
 
 _QUICK_SECONDS = 0.025
 _ESTIMATE_SECONDS = 0.04
 _FEWEST_ROWS = 64
 _IMBALANCED = 0.7
+_SCORING = "Scoring the models…"
 
 
 class Scorer:
     def __init__(self, portfolio: Portfolio, validation: Validation | None) -> None:
         self.portfolio, self.validation = portfolio, validation
         self._singles: dict[Model, Score | Unscorable | InputError] = {}
-        self.predictions = lru_cache(maxsize=2)(self._predictions)
+        self.predictions = lru_cache(maxsize=2)(self.predict)
         self.average = lru_cache(maxsize=8)(self._average)
 
     def runner(self, models: Sequence[Model]) -> "Runner":
+        return self._predictor(models).runner
+
+    def _predictor(self, models: Sequence[Model]) -> "Predictor":
         if missing := [model.name for model in models if not model.file]:
             raise Unscorable(f"{missing[0]} has no checkpoint file.")
         if (data := self.validation) is None:
             raise Unscorable("There is no validation data.")
         # A subgroup column matters to the runner only where it could be taken for an input.
         group = data.group if data.group in data.features else None
-        return _runner_for(self.portfolio, data.origin or data, group)
+        return _predictor_for(self.portfolio, data.origin or data, group)
+
+    def prefetch(
+        self, averages: Iterable[Average], doing: str, rows: NDArray[np.intp] | None = None
+    ) -> None:
+        """Names what is about to be scored one at a time, so that a cluster can do all at once."""
+        if self.validation and cluster.current():
+            stored = (one for one in averages if all(model.file for model in one[0]))
+            if wanted := jobs.of(stored, rows):
+                self._predictor(()).prefetch(wanted, doing)
+
+    def _models(self) -> tuple[Model, ...]:
+        """For a pass that scores each of them."""
+        models = self.portfolio.models
+        self.prefetch((((m,), (1.0,)) for m in models if m not in self._singles), _SCORING)
+        return models
 
     @cached_property
     def _class_sizes(self) -> NDArray[np.intp] | None:
         """Empty under regression, and None where no model runs."""
-        for model in self.portfolio.models:
+        for model in self._models():
             with suppress(Unscorable, InputError):
                 found = self.predictions((model,), (1.0,))
                 return np.bincount(found.truth if found.classes else np.zeros(0, int))
@@ -54,9 +75,10 @@ class Scorer:
     @cached_property
     def metrics(self) -> list[Metric]:
         """Those that suit the task."""
-        if (sizes := self._class_sizes) is None:
-            return [METRICS["accuracy"]]
-        return [one for one in METRICS.values() if (one.key == "rmse") == (not len(sizes))]
+        for model in self.portfolio.models:
+            with suppress(Unscorable, InputError):
+                return self.predictions((model,), (1.0,)).metrics
+        return [METRICS["accuracy"]]
 
     @property
     def commonest_share(self) -> float:
@@ -94,7 +116,7 @@ class Scorer:
     @cached_property
     def _scored(self) -> tuple[dict[Model, Score], dict[Model, Score]]:
         found = {}
-        for model in progress.track(self.portfolio.models, "Scoring the models…"):
+        for model in progress.track(self._models(), _SCORING):
             with suppress(Unscorable, InputError):
                 found[model] = self.single(model)
         return found, {m: score for m, score in found.items() if score.influence is not None}
@@ -108,7 +130,8 @@ class Scorer:
 
     def misfits(self) -> list[InputError]:
         """How the validation data fails to fit some of the models."""
-        return [e for m in self.portfolio.models if isinstance(e := self._measured(m), InputError)]
+        models = progress.track(self._models(), _SCORING)
+        return [e for m in models if isinstance(e := self._measured(m), InputError)]
 
     def unscored(self) -> dict[Model, Unscorable]:
         """Why models that have a file cannot be run."""
@@ -125,7 +148,10 @@ class Scorer:
 
     def how_run(self, model: Model) -> str:
         measured = isinstance(self._measured(model), Score)
-        return self.runner([model]).notes.get(model, "") if measured else ""
+        return self.network_of(model).note if measured else ""
+
+    def network_of(self, model: Model) -> HowRun:
+        return self._predictor([model]).how_run(model)
 
     @cached_property
     def halves(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
@@ -151,12 +177,20 @@ class Scorer:
         except Unscorable:  # The subsample may lack a rare class.
             return self.average(models, weights)
         for model, weight in zip(models, weights, strict=True):
-            there = self.metric.of(runner.predict([model], [1.0], rows)).value
+            there = self.metric.of(self.predict((model,), (1.0,), rows)).value
             found += weight * (self.single(model).value - there)
         return Score(float(np.clip(found, *((0, 1) if self.metric.sign > 0 else (-np.inf, 0)))))
 
-    def _predictions(self, models: tuple[Model, ...], weights: tuple[float, ...]) -> Predictions:
-        return self.runner(models).predict(models, weights)
+    def predict(
+        self,
+        models: tuple[Model, ...],
+        weights: tuple[float, ...],
+        rows: NDArray[np.intp] | None = None,
+    ) -> Predictions:
+        """What their average says of the given rows, or of all."""
+        [job] = jobs.of([(models, weights)], rows)
+        found = self._predictor(models).result(job).predictions
+        return found.part(rows) if rows is not None and job.rows is None else found
 
     def _average(self, models: tuple[Model, ...], weights: tuple[float, ...]) -> Score:
         found = self.predictions(models, weights)
@@ -164,10 +198,10 @@ class Scorer:
 
 
 @lru_cache(maxsize=4)
-def _runner_for(portfolio: Portfolio, data: Validation, group: str | None) -> "Runner":
-    from dpmerge_core.scoring.runner import Runner
+def _predictor_for(portfolio: Portfolio, data: Validation, group: str | None) -> "Predictor":
+    from dpmerge_core.scoring.predictor import Predictor
 
-    return Runner(portfolio, data, group)
+    return Predictor(portfolio, data, group)
 
 
 @lru_cache(maxsize=8)
@@ -178,4 +212,5 @@ def scorer_for(portfolio: Portfolio, validation: Validation | None) -> Scorer:
 def forget() -> None:
     """Drops all that is held in memory of anyone's models and data."""
     scorer_for.cache_clear()
-    _runner_for.cache_clear()
+    _predictor_for.cache_clear()
+    cluster.forget()

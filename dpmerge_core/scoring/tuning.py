@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from dpmerge_core.common import progress
 from dpmerge_core.portfolio.model import Model
 from dpmerge_core.scoring import Unscorable
+from dpmerge_core.scoring.jobs import Average
 from dpmerge_core.scoring.metrics import Predictions
 from dpmerge_core.scoring.scorer import Scorer
 
@@ -55,6 +56,8 @@ class Tuner:
     def values(self, weights: Floats) -> Floats:
         """The score of each row of weights, or −∞ where there is none."""
         if (margins := self._margins) is None:
+            new = (self._average(row) for row in weights if row.tobytes() not in self._known)
+            self.scorer.prefetch(new, "Trying averages…", self.rows)
             return np.array(
                 [self._value(row) for row in progress.track(list(weights), "Trying averages…")]
             )
@@ -66,13 +69,14 @@ class Tuner:
             found.append(self._certain + (leads > 0) @ self._worth)
         return np.concatenate(found).round(9)
 
+    def _average(self, weights: Floats) -> Average:
+        models = tuple(model for model, weight in zip(self.models, weights, strict=True) if weight)
+        return models, tuple(weights[weights > 0].tolist())
+
     def _value(self, weights: Floats) -> float:
         if (key := weights.tobytes()) not in self._known:
-            models = [model for model, weight in zip(self.models, weights, strict=True) if weight]
             try:
-                found = self.scorer.runner(models).predict(
-                    models, weights[weights > 0].tolist(), self.rows
-                )
+                found = self.scorer.predict(*self._average(weights), self.rows)
                 self._known[key] = self.scorer.metric.of(found).value
             except Unscorable:
                 self._known[key] = -np.inf

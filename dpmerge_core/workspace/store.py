@@ -15,7 +15,7 @@ import pydantic
 from filelock import FileLock
 
 from dpmerge_core.audit.hidden_state import Audit
-from dpmerge_core.common import limits, storage
+from dpmerge_core.common import disk_cache, limits, storage
 from dpmerge_core.common.errors import InputError, Notice
 from dpmerge_core.demos import recipes
 from dpmerge_core.formats.rows import Row
@@ -201,6 +201,8 @@ class Workspace:
         for folder in self.folder.parent.glob("*"):
             if folder.name.partition("-")[0] == token:
                 shutil.rmtree(folder)
+        # Entries go by content and have no owner, so everyone's go.
+        disk_cache.clear()
         self.state = State()
         self._as_read = document(self.state)
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dpmerge_core.common import limits
+from dpmerge_core.common import limits, progress
 from dpmerge_core.common.display import quoted
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats import recorder
@@ -25,6 +25,7 @@ from dpmerge_core.reading.tables.columns import parse_history
 from dpmerge_core.steps import Phase
 
 _CHUNK = 2**17
+_MAPPED_BYTES = 2**27
 _NOT_METADATA = recorder.OWN_KEYS
 
 
@@ -40,7 +41,8 @@ def forget() -> None:
 def _read(path: Path, stamp: object) -> Checkpoint:
     contents = open_checkpoint(path)
     weights = find_weights(contents, path)
-    facts = {name: _facts(path, name, tensor) for name, tensor in weights.items()}
+    # Never from the disk cache: lineage and the ledger know weights by these digests.
+    facts = (_of_shards if shards.is_index(path) else facts_of)(path, weights)
     extras = contents if isinstance(contents, Mapping) else {}
     header = extras.get("__metadata__")
     pairs = [*header.items()] if isinstance(header, Mapping) else []
@@ -87,9 +89,21 @@ def fingerprint(facts: Mapping[str, TensorFacts]) -> str:
     return hashlib.sha256("".join(lines).encode(errors="replace")).hexdigest()
 
 
-def fingerprint_in_memory(path: Path, weights: Tensors) -> str:
-    """What reading these weights back from `path` would give."""
-    return fingerprint({name: _facts(path, name, tensor) for name, tensor in weights.items()})
+def facts_of(path: Path, weights: Tensors) -> dict[str, TensorFacts]:
+    return {name: _facts(path, name, tensor) for name, tensor in weights.items()}
+
+
+def _of_shards(index: Path, weights: Tensors) -> dict[str, TensorFacts]:
+    """What was read of a mapped file stays in memory, so each part is mapped afresh."""
+    shards.check_hashes(index)
+    facts: dict[str, TensorFacts] = {}
+    parts = shards.grouped({name: t.nbytes for name, t in weights.items()}, _MAPPED_BYTES)
+    for names in progress.track(parts, f"Reading {index.parent.name}…"):
+        mapped = find_weights(open_checkpoint(index), index)
+        if mapped.keys() != weights.keys():
+            raise InputError(f"{index.name}: it changed while it was read. Load it again.")
+        facts |= facts_of(index, {name: mapped[name] for name in names})
+    return facts
 
 
 def _facts(path: Path, name: str, tensor: torch.Tensor) -> TensorFacts:

@@ -2,8 +2,10 @@
 
 import json
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from dpmerge_core.common import storage
 from dpmerge_core.common.display import listing, quoted
@@ -11,6 +13,11 @@ from dpmerge_core.common.errors import InputError
 from dpmerge_core.reading import archive, directory
 from dpmerge_core.reading.tables import runs_table
 
+T = TypeVar("T")
+
+INDEX = "model.safetensors.index.json"
+# In the metadata of an export's index: the hash of each shard.
+HASHES = "dpmerge_sha256"
 # A variant goes in the middle: model.safetensors.index.fp16.json.
 _INDEX = re.compile(r"(.+)\.index(\.\w+)?\.json", re.IGNORECASE)
 # Five digits as Hugging Face writes them, or any under its names: 'fold-1-of-5.pt' is whole.
@@ -54,7 +61,7 @@ def metadata(index: Path) -> dict[str, str]:
     return {
         key: value if isinstance(value, str) else json.dumps(value)
         for key, value in (found.items() if isinstance(found, dict) else ())
-        if key not in ("total_size", "total_parameters") and value is not None
+        if key not in ("total_size", "total_parameters", HASHES) and value is not None
     }
 
 
@@ -103,6 +110,32 @@ def check_complete(index: Path, shards: list[Path]) -> None:
         raise InputError(
             f"{index.name}: it lists {len(shards)} of the model's {count} shards. Save it again."
         )
+
+
+def check_hashes(index: Path) -> None:
+    """An export is known by the hash of its index, so its shards must be those that it names."""
+    about = runs_table.read_json(index).get("metadata")
+    hashes = about.get(HASHES) if isinstance(about, dict) else None
+    for shard in listed(index) if isinstance(hashes, dict) else ():
+        if hashes and hashes.get(shard.name) != storage.sha256(shard):
+            raise InputError(
+                f"{shard.name}: this is not the shard that was exported with {index.name}. If it "
+                "was trained further, save it with an index of its own, and give the export's "
+                "certificate as its parent."
+            )
+
+
+def grouped(sizes: Mapping[T, int], most: int) -> list[list[T]]:
+    """In order, in groups of `most` at most. What is larger is a group by itself."""
+    groups: list[list[T]] = []
+    room = -1
+    for key, size in sizes.items():
+        if size > room:
+            groups.append([])
+            room = most
+        groups[-1].append(key)
+        room -= size
+    return groups
 
 
 def check_not_a_shard(file: Path) -> None:

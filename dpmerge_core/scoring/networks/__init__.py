@@ -31,6 +31,11 @@ class Network:
     names: Mapping[str, str] = field(default_factory=dict)
     may_give_probabilities: bool = False
     pretrained: Any = None  # a Hugging Face model's config and tokenizer
+    # Tensors that also stand for a tied weight, which the checkpoint leaves out.
+    tied: frozenset[str] = frozenset()
+    # Set for a language model: how many tokens it has, and texts' tokens up to a length.
+    vocabulary: int = 0
+    encode: Callable[[list[str], int], list[list[int]]] | None = None
 
 
 def natural(name: str) -> list[tuple[int, str]]:

@@ -1,5 +1,6 @@
-"""Hugging Face classifiers, from the files beside a checkpoint or in this machine's cache."""
+"""Hugging Face classifiers and language models, from files beside a checkpoint or in the cache."""
 
+import copy
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,10 +15,15 @@ from dpmerge_core.common.display import quoted, whole
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.reading.checkpoints import pretrained
 from dpmerge_core.scoring import Unscorable
-from dpmerge_core.scoring.networks import Network, Shapes, hub, modules
+from dpmerge_core.scoring.networks import Network, Shapes, causal, hub, modules
 
 _LOCAL = {"local_files_only": True, "trust_remote_code": False}
 _MOST_LAYERS = 1000
+# Earlier versions of transformers wrote these, and later ones still read them.
+_EARLIER_KEYS = (
+    "rope_theta", "rope_scaling", "rope_local_base_freq", "partial_rotary_factor", "rotary_pct",
+    "rotary_emb_base", "sliding_window_pattern", "torch_dtype",
+)  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,11 +70,15 @@ class Pretrained:
 
     @property
     def longest(self) -> int:
-        positions = getattr(self.config, "max_position_embeddings", 512)
+        usual = 2048 if self.task == causal.TASK else 512
+        positions = getattr(self.config, "max_position_embeddings", usual)
         return min(self.tokenizer.model_max_length, positions)
 
+    def encode(self, texts: list[str], longest: int) -> list[list[int]]:
+        return self.tokenizer(texts, truncation=True, max_length=longest)["input_ids"]
+
     def tokenize(self, texts: list[str]) -> torch.Tensor:
-        rows = self.tokenizer(texts, truncation=True, max_length=self.longest)["input_ids"]
+        rows = self.encode(texts, self.longest)
         return nn.utils.rnn.pad_sequence(
             [torch.tensor(row, dtype=torch.long) for row in rows], True, self.config.pad_token_id
         )
@@ -100,7 +110,8 @@ def _config(transformers: Any, name: str | None, saved: dict[str, Any] | None) -
         raise Unscorable("its config.json is made of other models, which an upload cannot name.")
     # Only the sizes and switches of this kind of model: other keys can name code to fetch.
     known = {key for key in kind().to_dict() if not key.startswith("_")} - {"architectures"}
-    given = {key: value for key, value in saved.items() if key in known | {"problem_type"}}
+    known |= {"problem_type", *_EARLIER_KEYS}
+    given = {key: value for key, value in saved.items() if key in known}
     for key, value in given.items():
         counts = value if isinstance(value, list) else [value]
         repeats = any(word in key for word in ("layer", "depth", "expert", "block"))
@@ -119,39 +130,70 @@ def _network(
     names = [config.id2label[at] for at in range(config.num_labels)]
 
     def build(classes: int) -> nn.Module:
-        config.num_labels = classes
-        return auto.from_config(config, trust_remote_code=False)
+        probe = copy.deepcopy(config)
+        probe.num_labels = classes
+        return auto.from_config(probe, trust_remote_code=False)
 
-    classes, preloaded = hub.size(build, shapes) or len(names), []
-    with torch.device("meta"):
-        module = build(classes)
-    if name and hub.is_partial(module, shapes):
-        folder = hub.cached(name, "model.safetensors", "model.safetensors.index.json")
-        with hub.quiet(transformers):
-            module, report = auto.from_pretrained(
-                folder, config=config, use_safetensors=True, ignore_mismatched_sizes=True,
-                output_loading_info=True, **_LOCAL,
-            )  # fmt: skip
-        random = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
-        preloaded = [key for key in module.state_dict() if key not in random]
+    classifies = images or type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    classes = hub.size(build, shapes) if classifies else None
+    # A classifier's config may be that of the language model that it began as, so its head decides.
+    saved_as = str(saved.get("architectures") if saved else config.architectures)
+    if (
+        not classes
+        and "Classification" not in saved_as
+        and causal.is_possible(transformers, config)
+    ):
+        auto, task = transformers.AutoModelForCausalLM, causal.TASK
     else:
-        # It must fit before it takes any memory.
-        modules.network(modules.with_group_norm(module, shapes), shapes, "its config")
-        module = modules.with_group_norm(build(classes), shapes)
+        config.num_labels = classes or len(names)
+        task = f"{'image' if images else 'text'}-classification"
+    module, preloaded = _module(transformers, auto, name, config, shapes)
     config = cast(Any, module).config
     config.architectures = [type(module).__name__]
-    source = Pretrained(name, folders, config, f"{'image' if images else 'text'}-classification")
+    source = Pretrained(name, folders, config, task)
+    arguments = causal.arguments if task == causal.TASK else lambda x: _arguments(x, config)
     network = modules.network(
         module, shapes, f"Hugging Face's {name or config.model_type}", preloaded=preloaded,
-        pretrained=source, arguments=None if images else lambda x: _arguments(x, config),
+        pretrained=source, arguments=None if images else arguments,
     )  # fmt: skip
-    if len(names) == classes and names[0] != "LABEL_0":
+    if task == causal.TASK:
+        return causal.scored(network, config.vocab_size, source.encode)
+    if len(names) == config.num_labels and names[0] != "LABEL_0":
         network = replace(network, classes=json.dumps(names))
     if images:
         return network
     if config.pad_token_id is None:
         config.pad_token_id = config.eos_token_id
     return replace(network, tokenize=source.tokenize, takes_ids=True)
+
+
+def _module(
+    transformers: Any, auto: Any, name: str | None, config: Any, shapes: Shapes
+) -> tuple[nn.Module, list[str]]:
+    """The module, and the keys for which it holds its base's weights."""
+    with torch.device("meta"):
+        module = auto.from_config(config, trust_remote_code=False)
+    if name and hub.is_partial(module, shapes):
+        folder = hub.cached(name, "model.safetensors", "model.safetensors.index.json")
+        with hub.quiet(transformers):
+            module, report = auto.from_pretrained(
+                folder, config=config, use_safetensors=True, ignore_mismatched_sizes=True,
+                output_loading_info=True, dtype=torch.float32, **_LOCAL,
+            )  # fmt: skip
+        random = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+        return module, [key for key in module.state_dict() if key not in random]
+    # The checkpoint supplies every weight, so the module's own never take memory.
+    module = modules.with_group_norm(module.float(), shapes)
+    # It must fit before its constants, such as positions, take any.
+    modules.network(copy.deepcopy(module), shapes, "its config")
+    saved = module.state_dict()
+    for key, buffer in list(module.named_buffers(remove_duplicate=False)):
+        if key not in saved:
+            layer, _, leaf = key.rpartition(".")
+            setattr(module.get_submodule(layer), leaf, torch.zeros_like(buffer, device="cpu"))
+    # As from_pretrained fills them in.
+    cast(Any, module).initialize_weights()
+    return module, []
 
 
 def _arguments(ids: torch.Tensor, config: Any) -> dict[str, torch.Tensor]:

@@ -3,6 +3,8 @@
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from functools import cache
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,6 +15,9 @@ from dpmerge_core.reading.checkpoints.adapter_keys import plain_name
 from dpmerge_core.reading.checkpoints.tensors import Tensors, unwrapped
 from dpmerge_core.scoring import Unscorable, lora
 from dpmerge_core.scoring.networks import Network, Shapes, common_prefix
+
+# Constants that earlier versions of transformers saved with the weights.
+_ONCE_SAVED = ("position_ids", ".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq")
 
 
 def with_group_norm(module: nn.Module, shapes: Shapes) -> nn.Module:
@@ -32,7 +37,7 @@ def network(
     description: str,
     *,
     preloaded: Collection[str] = (),
-    arguments: Callable[[torch.Tensor], dict[str, torch.Tensor]] | None = None,
+    arguments: Callable[[torch.Tensor], dict[str, Any]] | None = None,
     **facts: Any,
 ) -> Network:
     """`preloaded` names tensors that the checkpoint may lack: the module has the real ones."""
@@ -47,7 +52,7 @@ def network(
     sources: dict[str, str] = {}
     for key, shape in shapes.items():
         mine = own.get(key.removeprefix(root))
-        if mine is None and key.endswith("position_ids"):
+        if mine is None and key.endswith(_ONCE_SAVED):
             continue
         if mine is None or tuple(state[mine].shape) != shape:
             fault = f"no {key}" if mine is None else f"another shape for {key}"
@@ -55,7 +60,7 @@ def network(
         sources |= dict.fromkeys(tied[id(state[mine])], key)
     if missing := [key for key in own.values() if key not in sources and key not in preloaded]:
         raise Unscorable(f"{description} needs {listing(missing, 3)}, which the file lacks.")
-    aliases = {root + name: tied[id(state[key])] for name, key in own.items()}
+    aliases = {root + name: tied[id(state[key])] for name, key in own.items() if key in sources}
     kept = {root + n: state[k].detach() for n, k in own.items() if k not in sources}
     first = next((key for key, tensor in state.items() if tensor.ndim > 1), "")
     for key, tensor in state.items():
@@ -70,12 +75,23 @@ def network(
     # functional_call swaps the module's tensors while it runs.
     lock = threading.Lock()
 
+    @cache
+    def resident(device: torch.device) -> Tensors:
+        """The module's own tensors, such as a frozen base, copied to a device once."""
+        if device.type == "cpu":
+            return {}
+        move = cache(lambda tensor: tensor.detach().to(device))
+        every = (module.named_parameters, module.named_buffers)
+        named = chain.from_iterable(some(remove_duplicate=False) for some in every)
+        return {key: move(tensor) for key, tensor in named if key not in sources}
+
     def forward(tensors: Tensors, x: torch.Tensor) -> torch.Tensor:
         given = {mine: t for key, t in tensors.items() for mine in aliases.get(key, ())}
         # An adapter updates only one name of a tied weight, so each name's own tensor comes first.
         given |= {own[name]: tensors[root + name] for name in own if root + name in tensors}
         args, keywords = ((), arguments(x)) if arguments else ((x,), {})
         with lock:
+            given = resident(x.device) | given
             output = torch.func.functional_call(module, given, args, keywords, tie_weights=False)
         output = getattr(output, "logits", output)
         return output[0] if isinstance(output, tuple | list) else output
@@ -86,4 +102,7 @@ def network(
     if convolution is not None:
         found["channels"] = convolution.in_channels
     names = {root + name: key for name, key in own.items()}
+    found["tied"] = frozenset(
+        sources[key] for name, key in names.items() if name not in shapes and key in sources
+    )
     return Network(forward, description, preloaded=kept, names=names, **found | facts)
