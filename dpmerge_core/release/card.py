@@ -10,6 +10,7 @@ from dpmerge_core.common.display import escape_markdown, listing, show_epsilon
 from dpmerge_core.formats.certificate import Certificate, StatedEpsilon
 from dpmerge_core.formats.serving import Serving
 from dpmerge_core.portfolio import evidence, fitting
+from dpmerge_core.reading.checkpoints.shards import INDEX
 from dpmerge_core.release.serving import NOT_INCLUDED, PIPELINE
 
 _ASSUMPTIONS = """\
@@ -32,6 +33,18 @@ from peft import PeftModel
 
 model = PeftModel.from_pretrained(base_model, ".")"""
 
+_LOAD_SHARDS = """\
+from glob import glob
+
+from safetensors.torch import load_file
+
+shards = map(load_file, glob("model-*.safetensors"))
+model.load_state_dict({k: t for shard in shards for k, t in shard.items()}, strict=True)"""
+_LOAD_LANGUAGE_MODEL = """\
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+model = AutoModelForCausalLM.from_pretrained(".")
+tokenizer = AutoTokenizer.from_pretrained(".")"""
 _LOAD_PIPELINE = """\
 from transformers import pipeline
 
@@ -71,9 +84,10 @@ def _header(certificate: Certificate, serving: Serving) -> str:
 
 def _use(certificate: Certificate, serving: Serving) -> str:
     adapter = "adapter_config.json" in certificate.sha256
-    code = _LOAD_ADAPTER if adapter else _LOAD
+    code = _LOAD_ADAPTER if adapter else _LOAD_SHARDS if INDEX in certificate.sha256 else _LOAD
+    language = serving.task == "text-generation"
     if serving.task and "tokenizer.json" in certificate.sha256:
-        code = _LOAD_PIPELINE.format(task=serving.task)
+        code = _LOAD_LANGUAGE_MODEL if language else _LOAD_PIPELINE.format(task=serving.task)
     notes = []
     if serving.left_out:
         notes.append(
@@ -88,7 +102,7 @@ def _use(certificate: Certificate, serving: Serving) -> str:
         )
     if serving.preprocessing == NOT_INCLUDED:
         notes.append("Its inputs come from a preprocessing step that is not included.")
-    if "serving.json" in certificate.sha256:
+    if "serving.json" in certificate.sha256 and not language:
         notes.append("`serving.json` has its labels, and its inputs in their order.")
     if serving.threshold is not None:
         notes.append(

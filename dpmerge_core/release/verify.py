@@ -13,7 +13,7 @@ from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.certificate import Certificate, StatedEpsilon
 from dpmerge_core.reading import text
 from dpmerge_core.reading.certificates import read_certificate
-from dpmerge_core.release import card, serving, signing
+from dpmerge_core.release import card, serving, sharding, signing
 from dpmerge_core.release.weights import ADAPTER_FILES, LABEL_FILE, WEIGHT_FILES
 from dpmerge_core.steps import Evidence
 
@@ -66,15 +66,17 @@ def verify(
             f"{path}: found no certificate.json. Give the folder of an unzipped export."
         )
     certificate = read_certificate(file)
-    if missing := [name for name in WEIGHT_FILES if name not in certificate.sha256]:
+    weights = sharding.files_among(certificate.sha256) or WEIGHT_FILES
+    if missing := [name for name in weights if name not in certificate.sha256]:
         raise InputError(f"{file}: the certificate has no hash for {missing[0]}. Get it again.")
     guarantee = certificate.guarantee()
     problems = [
         *_compare("certified", certificate.certified, guarantee),
         *_compare("released_model", certificate.released_model, guarantee.own()),
         *_card_problems(file.with_name("README.md"), certificate),
+        *sharding.problems(file.parent, certificate.sha256),
     ]
-    known = (*WEIGHT_FILES, *ADAPTER_FILES, LABEL_FILE, *serving.FILES)
+    known = (*weights, *ADAPTER_FILES, LABEL_FILE, *serving.FILES)
     hashed = (name for name in known if name in certificate.sha256)
     present = tuple(name for name in hashed if (file.parent / name).is_file())
     if not any(name.endswith((".pt", ".safetensors")) for name in present):

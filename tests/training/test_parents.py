@@ -97,6 +97,7 @@ def test_an_export_is_asked_for_and_then_known_by_its_hash(tmp_path, first):
 
     out = tmp_path / "release"
     export([1, 1])
+    parents.check_exports([out / "public"], {"weight": torch.rand(3, 3)})  # Another model passes.
     with raises(InputError, match="weights of the export"):
         Tuning(start=out / "public/model.safetensors").watched(tmp_path / "b")
     Tuning(start=out / "public/model.safetensors").watched(tmp_path / "b", parent=str(out))

@@ -16,7 +16,7 @@ from dpmerge_core.common import storage
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats import recorder
 from dpmerge_core.reading import certificates
-from dpmerge_core.reading.checkpoints import checksums, label_order
+from dpmerge_core.reading.checkpoints import checksums, label_order, shards
 from dpmerge_core.reading.model_files import certificate_places
 from dpmerge_core.training import checkpoints
 from dpmerge_core.training.watching import marks, parents
@@ -125,7 +125,8 @@ class Folder:
         if stated and not held and not weights.post_processing:
             parents.check_stated(stated, known)
         if stated and (certificate := self._certificate(stated)):
-            digest = certificates.read_certificate(certificate).sha256.get("model.safetensors")
+            hashes = certificates.read_certificate(certificate).sha256
+            digest = hashes.get("model.safetensors") or hashes.get(shards.INDEX)
             meant = digest and f"{recorder.EXPORT}:{digest}"
             return Start(name, parent=stated, parent_identity=meant)
         if found:

@@ -1,16 +1,19 @@
 """Finds the checkpoint whose steps a model carries when a run begins."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
 
 from dpmerge_core.common.display import listing, quoted
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats import recorder
-from dpmerge_core.reading.checkpoints import checksums
+from dpmerge_core.reading.checkpoints import checksums, shards
+from dpmerge_core.reading.checkpoints.tensors import Tensors, load_tensors
 from dpmerge_core.reading.tables.columns import parse_history
 from dpmerge_core.reading.text import key_of
 from dpmerge_core.steps import count
@@ -101,16 +104,33 @@ def _includes(later: Mapping[str, str], earlier: Mapping[str, str]) -> bool:
     return later["run_id"] == earlier["run_id"] and steps[0] >= steps[1]
 
 
+def _exported(folder: Path) -> Iterator[Tensors]:
+    """Each form in which an export holds its model."""
+    names = ["model.safetensors", shards.INDEX]
+    # Beside adapters, that file is only their public base.
+    names += ["transformers.safetensors"] * (not (folder / "adapter_config.json").exists())
+    for name in names:
+        with suppress(InputError, OSError):
+            yield load_tensors(folder / name)
+
+
 def check_exports(folders: Iterable[Path], tensors: Mapping[str, torch.Tensor]) -> None:
-    """An export has no header, so it is known only by all of its weights."""
-    signature, shapes = checksums.signature(tensors), {k: [*t.shape] for k, t in tensors.items()}
+    """An export has no header, so it is known only by all of its weights.
+
+    The model may have more, under other names: a tied head, or new adapters.
+    """
+    alike = defaultdict(list)
+    for tensor in tensors.values():
+        alike[tensor.shape].append(tensor)
+    sums = cache(lambda shape: set(checksums.checksum(alike[shape])))
+
+    def holds(export: Tensors) -> bool:
+        return all(t.shape in alike for t in export.values()) and all(
+            checksums.checksum([t])[0] in sums(t.shape) for t in export.values()
+        )
+
     for folder in (one for one in folders if (one / "certificate.json").is_file()):
-        try:
-            with safe_open(file := folder / "model.safetensors", "pt") as opened:
-                fits = shapes == {k: opened.get_slice(k).get_shape() for k in opened.keys()}  # noqa: SIM118
-        except (OSError, SafetensorError):
-            continue
-        if fits and checksums.signature(load_file(file)) == signature:
+        if any(map(holds, _exported(folder))):
             raise InputError(
                 f"the model holds the weights of the export {folder}, whose steps count too. Pass "
                 f"parent={str(folder)!r}. If no one is in both datasets, pass "
