@@ -141,7 +141,8 @@ def membership_test(now: Proposal) -> None:
 
 def _read(now: Proposal, file: Any) -> Validation:
     label = now.loaded.data.label_column if now.loaded.data else None
+    device = now.loaded.data.device if now.loaded.data else None
     with intake.staged(now.space, [spool.opened(file)]) as stage:
         return load_validation(
-            next(path for path in stage.rglob("*") if path.is_file()), label=label
+            next(path for path in stage.rglob("*") if path.is_file()), label=label, device=device
         )

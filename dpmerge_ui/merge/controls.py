@@ -20,7 +20,7 @@ from dpmerge_core.workspace import weights
 from dpmerge_core.workspace.sliders import Sliders
 from dpmerge_core.workspace.store import Workspace
 from dpmerge_ui.live import component, readout, routes
-from dpmerge_ui.shell import state, words
+from dpmerge_ui.shell import state, words, working
 from dpmerge_ui.shell.state import Loaded
 from dpmerge_ui.team import access
 
@@ -52,14 +52,14 @@ def target_and_method(space: Workspace, loaded: Loaded, settings: Settings) -> N
         goal = {"epsilon": settings.target} if st.button("Find best", type="primary") else {}
         with st.popover("", icon=":material/tune:", help="Other goals", key="goals"):
             goal = _other_goals(loaded) or goal
-    # Kept until it is answered, since another rerun may interrupt the search.
-    if goal := goal or st.session_state.get("goal", {}):
-        st.session_state["goal"] = goal
+    # Kept until it is answered or cancelled, since another rerun may interrupt the search.
+    if goal := goal or st.session_state.get(working.UNFINISHED, {}):
+        st.session_state[working.UNFINISHED] = goal
         try:
             _solve(space, loaded, settings, goal)
         except InputError as error:
             words.fail([str(error)])
-        del st.session_state["goal"]
+        st.session_state.pop(working.UNFINISHED, None)
 
     def choose(space: Workspace, method: Literal["lc", "rs"]) -> None:
         Sliders(loaded.scorer, stored(space, settings)).choose_method(method)

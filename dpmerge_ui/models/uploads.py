@@ -97,9 +97,13 @@ def validation_details(space: Workspace, loaded: Loaded) -> None:
         unused = f" Not inputs: {listing(data.others)}." if data.others else ""
         unused = "" if data.preprocessing else unused
         what = "images" if data.images else f"examples of {data.x[0].size:,} inputs"
+        if not data.labelled:
+            what, unused = "texts, with no label", ""
         st.caption(words.plain(f"{data.file.name}: {len(data.x):,} {what}.{unused}"))
         raw = [*data.others, *(() if data.preprocessing else data.features)]
         columns = [data.label_column, *raw] if data.label_column else []
+        # A language model needs no label, and any other says that it does.
+        columns = raw if error and not data.labelled else columns
     elif space.state.validation_label and not columns:
         columns = [space.state.validation_label]
     with st.container(horizontal=True, vertical_alignment="bottom"):

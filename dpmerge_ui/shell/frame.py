@@ -9,13 +9,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from streamlit.delta_generator import DeltaGenerator
 from streamlit.navigation.page import StreamlitPage
 
-from dpmerge_core.common import progress
 from dpmerge_core.common.display import escape_markdown
 from dpmerge_core.common.errors import InputError, Refused
 from dpmerge_core.team.seats import NO_PROJECT, Seat
 from dpmerge_core.workspace.store import is_token, new_token
 from dpmerge_ui.live import component
-from dpmerge_ui.shell import state, steps, words
+from dpmerge_ui.shell import state, steps, words, working
 from dpmerge_ui.shell.state import COOKIE
 from dpmerge_ui.team import access, header
 
@@ -36,16 +35,14 @@ _LARGE = """html { font-size: 18px; }
 def run(pages: Path) -> None:
     st.set_page_config(page_title="dpmerge", page_icon="⚖️", layout="wide")
     frame = st.container(gap=None)
-    bar = frame.empty()
     try:
-        with progress.reported_to(lambda done, text: bar.progress(done, escape_markdown(text))):
+        with working.shown_in(frame.empty()):
             with frame.container(gap=None):
                 page = _top_of_team(pages) if access.team() else _top(pages, None)
             with frame.container():
                 page.run()
     except (InputError, Refused) as error:
         st.error(escape_markdown(str(error)))
-    bar.empty()
 
 
 def _top(pages: Path, seat: Seat | None) -> StreamlitPage:

@@ -66,10 +66,14 @@ def workspace() -> Workspace:
         if launched := os.environ.get("DPMERGE_PORTFOLIO"):
             # A workspace of its own, so that what the user uploaded earlier stays as it is.
             name += "-" + _launch_id(launched)
-        st.session_state["workspace_name"] = name
         if launched and not (fresh := Workspace(name)).state_file.exists():
-            with st.spinner("Opening your portfolio…"):
-                copying.import_portfolio(fresh, Path(launched), launch())
+            try:
+                with st.spinner("Opening your portfolio…"):
+                    copying.import_portfolio(fresh, Path(launched), launch())
+            except InputError:  # It is said once, whereas a cancelled import begins again.
+                st.session_state["workspace_name"] = name
+                raise
+        st.session_state["workspace_name"] = name
     return Workspace(st.session_state["workspace_name"])
 
 
@@ -162,7 +166,8 @@ def _validation(
     file: Path, stamp: object, label: str | None, step: str | None
 ) -> Validation | InputError:
     try:
-        return load_validation(file, label=label, preprocess=step)
+        device = os.environ.get("DPMERGE_DEVICE")
+        return load_validation(file, label=label, preprocess=step, device=device)
     except InputError as error:
         return error.with_traceback(None)
 

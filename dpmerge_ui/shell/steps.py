@@ -14,7 +14,7 @@ from dpmerge_core.release import proposal as proposals
 from dpmerge_core.release.decision import Decision
 from dpmerge_core.workspace import weights
 from dpmerge_core.workspace.store import OWN, Workspace
-from dpmerge_ui.shell import state
+from dpmerge_ui.shell import state, working
 from dpmerge_ui.team import access
 
 # title: the page's file, which is also its address
@@ -79,7 +79,7 @@ def _done(space: Workspace) -> set[str]:
     if space.state.source != OWN and not recipes.is_trained(space.state.source):
         return {"Models"}
     done: set[str] = set()
-    with suppress(InputError):  # The page says why.
+    with suppress(InputError, working.Cancelled):  # The page says why.
         loaded = state.load(space)
         if not loaded.portfolio.models:
             return done
