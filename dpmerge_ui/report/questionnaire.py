@@ -14,7 +14,7 @@ from dpmerge_core.report.guidance import GUIDANCE
 from dpmerge_core.team.seats import Right
 from dpmerge_core.workspace import intake
 from dpmerge_core.workspace.store import Workspace
-from dpmerge_ui.shell import state, words
+from dpmerge_ui.shell import spool, state, words
 from dpmerge_ui.team import access
 
 
@@ -50,6 +50,8 @@ def ask(space: Workspace, question: Question, known: dict[str, str]) -> None:
         with suppress(ValueError):
             day = date.fromisoformat(answer)
         st.date_input(label, None, date.min, date.max, format="YYYY-MM-DD", width=200, **tied(day))
+        if answer and day is None:
+            st.caption(f"The loaded answer is: {words.plain(answer)}")
     elif question.kind == "short":
         st.text_input(label, placeholder=f"e.g. {example}", **tied(answer))
     else:
@@ -65,7 +67,7 @@ def upload(space: Workspace) -> None:
         )
     if file:
         try:
-            with intake.staged(space, [(file.name, file)]) as stage:
+            with intake.staged(space, [spool.opened(file)]) as stage:
                 found = assessment.read(next(path for path in stage.rglob("*") if path.is_file()))
         except InputError as error:
             words.fail([str(error)])

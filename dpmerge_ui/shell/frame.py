@@ -23,7 +23,7 @@ _YEAR = 365 * 24 * 3600
 
 # The theme has no setting for where a widget sits, or for a size that changes.
 _CORNER = (
-    ".st-key-corner { position: fixed; top: 0; right: 3.5rem; z-index: 999991; height: 3.75rem; "
+    ".st-key-corner { position: fixed; top: 0; right: 10rem; z-index: 999991; height: 3.75rem; "
     "width: auto; flex-wrap: nowrap; }"
 )
 _LARGE = """html { font-size: 18px; }
