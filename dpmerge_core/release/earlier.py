@@ -1,5 +1,6 @@
 """Warnings from what earlier exports showed."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from dpmerge_core import steps
@@ -33,7 +34,10 @@ def changed_metadata(
     portfolio = evaluation.portfolio
     for model, counted in _counted(evaluation, ledger):
         for before in sorted(counted, key=lambda one: (one.epsilon == float("inf"), -one.epsilon)):
-            if or_infinity(own_figure(model, before.delta).epsilon) < 0.99 * before.epsilon:
+            now = own_figure(model, before.delta)
+            # At a tiny δ, an earlier dpmerge had only RDP's figure for the very same steps.
+            same = now.rdp is not None and math.isclose(now.rdp, before.epsilon, rel_tol=1e-4)
+            if or_infinity(now.epsilon) < 0.99 * before.epsilon and not same:
                 message = (
                     f"{model.name} was exported before with ε {show_epsilon(before.epsilon)} at "
                     f"δ = {before.delta:g}, and its metadata now gives less. If a parent or some "

@@ -5,6 +5,7 @@ import io
 import json
 import pickle
 import shutil
+from types import SimpleNamespace
 
 import oracles
 import pytest
@@ -14,9 +15,10 @@ from pytest import approx
 from releasing import export, models, spent
 
 from dpmerge import Merge, Refused, ledger
+from dpmerge_core.formats.ledger import CountedEpsilon
 from dpmerge_core.ledger import log
 from dpmerge_core.portfolio import seeds
-from dpmerge_core.release import draws
+from dpmerge_core.release import draws, earlier
 from dpmerge_core.report import frontier_table, risks
 from dpmerge_core.report.case import Case
 from dpmerge_core.scoring.scorer import scorer_for
@@ -42,6 +44,20 @@ def test_a_fine_tune_that_comes_back_without_its_parent(tmp_path):
     with pytest.raises(Refused, match=r"exported before with ε 6\.5"):
         export(alone, [1])
     assert export(alone, [1], acknowledge=["changed-metadata"]).entry > first.entry
+
+
+def test_an_export_that_had_only_rdp_is_no_sign_of_changed_metadata(tmp_path):
+    found = models(tmp_path / "1", a=2)
+    now = account(found, delta=1e-12)
+    assert now.certified.pld < 0.98 * now.certified.rdp
+
+    def warnings(epsilon):
+        counted = {found.models[0].fingerprint: [CountedEpsilon(epsilon=epsilon, delta=1e-12)]}
+        before = SimpleNamespace(epsilons=counted, find=lambda name: None)
+        return [one.code for one in earlier.changed_metadata(now, before, None)]
+
+    assert warnings(now.certified.rdp) == []
+    assert warnings(1.01 * now.certified.rdp) == ["changed-metadata"]
 
 
 def test_two_exports_with_one_seed_cannot_be_averaged(tmp_path):
