@@ -5,7 +5,7 @@ import streamlit as st
 from dpmerge_core.team.seats import Right
 from dpmerge_ui.export import checkout
 from dpmerge_ui.live import tiles
-from dpmerge_ui.shell import proposal, words
+from dpmerge_ui.shell import clicks, proposal, words
 from dpmerge_ui.team import access
 
 now = proposal.current()
@@ -41,7 +41,7 @@ with left:
     words.warn([*words.loading_warnings(now.loaded), *warnings])
     request = (now.loaded.scorer, evaluation.merge, settings.delta, decision.request)
     # The click is for what was on the screen, which another tab may have changed since.
-    clicked = st.session_state.pop("export_clicked", None)
+    clicked = clicks.take("export")
     made_for, release = st.session_state.get("export", (None, None))
     checkout.earlier_draws(now)
     checkout.approval(decision)
@@ -73,8 +73,7 @@ with left:
             type="primary",
             disabled=not ready,
             key="export_button",
-            on_click=st.session_state.update,
-            kwargs={"export_clicked": request},
+            **clicks.carrying("export", request),
         )
         if ready and clicked == request:
             with st.spinner("Checking ε once more, and writing the files…"):

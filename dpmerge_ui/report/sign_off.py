@@ -16,8 +16,10 @@ from dpmerge_core.team import projects
 from dpmerge_core.team.seats import Right, Seat
 from dpmerge_core.workspace import weights
 from dpmerge_ui.merge import candidates
-from dpmerge_ui.shell import proposal, state, words
+from dpmerge_ui.shell import clicks, proposal, state, words
 from dpmerge_ui.team import access
+
+_SUBMIT, _RECORD = "Submit for approval", "Record the decision"
 
 
 def status(now: proposal.Proposal, case: Case) -> None:
@@ -74,6 +76,8 @@ def panel(now: proposal.Proposal, case: Case) -> None:
             _decide(now, None)
         else:
             _as_member(now, case, seat)
+        if shown := clicks.take(_RECORD) or clicks.take(_SUBMIT):  # Its button has gone since.
+            words.fail([" ".join(["Nothing was recorded.", *_changes(shown, now)])])
         if case.approval.granted and access.may(Right.EDIT) and not words.presenting():
             _flags(now)
 
@@ -92,7 +96,7 @@ def _as_member(now: proposal.Proposal, case: Case, seat: Seat) -> None:
     if seat.may(Right.EDIT) and not (waits or case.approval.granted):
         note = st.text_input("A note to the approvers", max_chars=2000, **_typed(now, "note", ""))
         _button(
-            now, "Submit for approval", ("note",),
+            now, _SUBMIT, ("note",),
             lambda: signoff.submit(now.space.ledger, now.decision, seat.project_id, note),
         )  # fmt: skip
 
@@ -120,7 +124,7 @@ def _form(now: proposal.Proposal, seat: Seat | None) -> None:
             raise InputError("Choose a decision first.")
         signoff.record(now.space.ledger, now.decision, chosen, name, comment)
 
-    _button(now, "Record the decision", ("decision", "comment"), enter)
+    _button(now, _RECORD, ("decision", "comment"), enter)
 
 
 def _typed(now: proposal.Proposal, field: str, empty: str | None) -> dict[str, Any]:
@@ -136,13 +140,12 @@ def _button(
     now: proposal.Proposal, label: str, fields: tuple[str, ...], enter: Callable[[], object]
 ) -> None:
     """The click is for what was on the screen, which someone may have changed since."""
-    shown = st.session_state.pop(f"{label}:clicked", None)
-    clicked = {f"{label}:clicked": now.decision.proposal}
-    st.button(label, key=label, type="primary", on_click=st.session_state.update, kwargs=clicked)
+    shown = clicks.take(label)
+    st.button(label, key=label, type="primary", **clicks.carrying(label, now.decision.proposal))
     if shown is None:
         return
     try:
-        if changes := proposals.changes(shown, now.decision.proposal):
+        if changes := _changes(shown, now):
             raise Refused(f"Nothing was recorded. {' '.join(changes)} Check it, and click again.")
         enter()
     except (InputError, Refused) as error:
@@ -152,6 +155,10 @@ def _button(
         now.space.state.sign_off.pop(field, None)
     now.space.save()
     st.rerun()
+
+
+def _changes(shown: Proposal, now: proposal.Proposal) -> list[str]:
+    return proposals.changes(shown, now.decision.proposal)
 
 
 def _flags(now: proposal.Proposal) -> None:

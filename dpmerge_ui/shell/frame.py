@@ -14,7 +14,7 @@ from dpmerge_core.common.errors import InputError, Refused
 from dpmerge_core.team.seats import NO_PROJECT, Seat
 from dpmerge_core.workspace.store import is_token, new_token
 from dpmerge_ui.live import component
-from dpmerge_ui.shell import state, steps, words, working
+from dpmerge_ui.shell import clicks, state, steps, words, working
 from dpmerge_ui.shell.state import COOKIE
 from dpmerge_ui.team import access, header
 
@@ -34,6 +34,7 @@ _LARGE = """html { font-size: 18px; }
 
 def run(pages: Path) -> None:
     st.set_page_config(page_title="dpmerge", page_icon="⚖️", layout="wide")
+    clicks.begin()
     frame = st.container(gap=None)
     try:
         with working.shown_in(frame.empty()):

@@ -34,6 +34,7 @@ from dpmerge_core.team.space import ProjectSpace
 from dpmerge_core.workspace import copying, packing, store
 from dpmerge_core.workspace.store import OWN, Workspace
 from dpmerge_ui.live import routes
+from dpmerge_ui.shell import clicks
 from dpmerge_ui.team import access
 
 COOKIE = "dpmerge_workspace"
@@ -259,6 +260,7 @@ def bound(key: str, value: object, on_change: Callable[[Workspace, Any], object]
     # The next edit may have interrupted the rerun that was to save this one.
     if key in st.session_state and st.session_state[key] != saved.get(key, st.session_state[key]):
         changed()
+        clicks.keep()
         st.rerun()
     held = key in st.session_state.get("unsaved", ())
     if key not in st.session_state or (st.session_state[key] != value and not held):
