@@ -7,7 +7,7 @@ import streamlit as st
 from dpmerge_core.formats.assessment import to_json
 from dpmerge_core.portfolio.evidence import sentence
 from dpmerge_core.release import assessment
-from dpmerge_core.report import caveats, content, saving
+from dpmerge_core.report import caveats, content, doubts, saving
 from dpmerge_core.team.seats import Right
 from dpmerge_ui.report import questionnaire, register, sign_off
 from dpmerge_ui.shell import downloads, proposal, steps, words
@@ -67,6 +67,9 @@ with right:
     with st.container(gap="xsmall"):
         sign_off.status(now, case)
     words.warn(case.against_release)
+    if others := [one for one in doubts.about(now.decision) if one not in case.against_release]:
+        with st.expander("Read before you sign", expanded=True, icon=":material/warning:"):
+            words.bullets(others)
     if case.refuted:
         words.fail(["The audit of this merge contradicts the figure. Do not sign it."])
     done, total = len(case.answers.keys() & assessment.QUESTIONS.keys()), len(assessment.QUESTIONS)

@@ -4,7 +4,7 @@ import streamlit as st
 
 from dpmerge_core.common.display import show_epsilon
 from dpmerge_core.portfolio.units import unit_key
-from dpmerge_core.report import comparison, content, context, risks
+from dpmerge_core.report import comparison, content, context, doubts, risks
 from dpmerge_core.team.seats import Right
 from dpmerge_ui.risk import attack_charts
 from dpmerge_ui.shell import proposal, steps, words
@@ -26,6 +26,7 @@ if unit_key(portfolio.protected) != "person":
         f" They are for one {portfolio.protected}, not one person: set records_per_person for that."
     )
 st.caption(words.plain(f"{risks.WORST_CASE}{unit}"))
+words.warn(doubts.grave(now.decision))
 words.warn(w.message for w in evaluation.warnings if w.code in ("repeated_draw", "shared_noise"))
 cards = [None, *options]
 for start in range(0, len(cards), 4):

@@ -18,7 +18,7 @@ from dpmerge_core.release.approval import Approval
 from dpmerge_core.release.assessment import TYPED_SIGN_OFF, level
 from dpmerge_core.release.decision import Decision
 from dpmerge_core.release.proposal import headline
-from dpmerge_core.report import caveats, risks
+from dpmerge_core.report import caveats, doubts, risks
 
 PROPOSED = "The proposed merge"
 
@@ -89,6 +89,7 @@ class Case:
         name = self.decision.request.dataset or self.evaluation.portfolio.dataset or UNNAMED
         dataset = self.decision.ledger.find(name)
         found = [f"The ledger refuses this merge. {why}" for why in [self.over_budget] if why]
+        found += doubts.grave(self.decision)
         for number, body in dataset.releases if dataset else ():
             if isinstance(body, ExportEntry) and body.override:
                 found.append(

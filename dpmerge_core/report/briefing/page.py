@@ -11,8 +11,8 @@ import jinja2
 
 from dpmerge_core.portfolio import evidence
 from dpmerge_core.release import assessment
-from dpmerge_core.report import caveats, comparison, content, context, risks
-from dpmerge_core.report.briefing import doubts, drawing, readings
+from dpmerge_core.report import caveats, comparison, content, context, doubts, risks
+from dpmerge_core.report.briefing import drawing, readings
 from dpmerge_core.report.briefing.drawing import Scale
 from dpmerge_core.report.briefing.readings import FEWEST_ROWS, Reading
 from dpmerge_core.report.case import Case

@@ -8,8 +8,8 @@ from dpmerge_core.common.display import show_epsilon
 from dpmerge_core.merging.evaluation import Evaluation
 from dpmerge_core.portfolio.evidence import WORDS
 from dpmerge_core.release.decision import Decision
-from dpmerge_core.report import context, risks
-from dpmerge_core.report.briefing import alternatives, doubts
+from dpmerge_core.report import context, doubts, risks
+from dpmerge_core.report.briefing import alternatives
 from dpmerge_core.report.case import Case
 from dpmerge_core.report.risks import Risk
 from dpmerge_core.scoring import scores

@@ -4,7 +4,7 @@ import re
 
 from dpmerge_core.accounting.figures import or_infinity
 from dpmerge_core.common.display import show_epsilon
-from dpmerge_core.common.errors import InputError
+from dpmerge_core.common.errors import InputError, Notice
 from dpmerge_core.merging.certified import own_figure
 from dpmerge_core.portfolio import fitting, noise_check, seeds
 from dpmerge_core.release import earlier, reused_seeds
@@ -18,6 +18,7 @@ _AS_THEY_ARE = {
 # These change neither a figure nor what it means.
 _LEFT_OUT = {"duplicate_model", "same_file_name"}
 _COUNTED_HIGH = "Some training settings were in doubt, so the larger ε was taken."
+_NO_DISCOUNT = "There is another draw among these models, so this random pick earns no discount."
 _NO_NOISE = "A model was trained, or begun, with no noise, so it has no guarantee."
 _UNREAD = "Some settings in the inputs were not read. If they change the training, ε may be wrong."
 _PLAINLY = {
@@ -37,8 +38,7 @@ _PLAINLY = {
     "imbalanced": "One answer is so common in this data that accuracy hardly tells models apart.",
     "microbatches": _COUNTED_HIGH,
     "near_chance": "A model in it is hardly better than guessing.",
-    "repeated_draw": "There is another draw among these models, so this random pick earns no "
-    "discount. Its ε is that of the least private model that it could ship.",
+    "repeated_draw": f"{_NO_DISCOUNT} Its ε is that of the least private model that it could ship.",
     "shared_noise": "Some of the models were trained with the same noise. Two of those together "
     "have no guarantee, whether averaged or both released.",
     "shuffled_batches": "A model was trained on shuffled batches, which makes its ε larger than "
@@ -57,6 +57,7 @@ _PLAINLY = {
     seeds.GUESSABLE: "A model's noise came from a seed that can be guessed. ε holds only against "
     "someone who does not guess it.",
 }
+_GRAVE = {"understated", noise_check.CODE, seeds.GUESSABLE}
 _SEED = re.compile(r"(seed[\s_=:.-]*)\d+(?![\d.]*%)", re.I)
 _FOLDERS = re.compile(
     r"(?<![^\s'(])(?:(?:[A-Za-z]:|~|\.{0,2})[\\/]\S*|\S*(?=[\\/][^\s\\/]+\.[A-Za-z]{2}))[\\/]"
@@ -68,15 +69,29 @@ def discreet(text: str) -> str:
     return _SEED.sub(r"\1…", _FOLDERS.sub("", text))
 
 
+def grave(decision: Decision) -> list[str]:
+    """Those that say that the figure may not hold at all."""
+    found = (_plainly(one, decision) for one in _warnings(decision) if one.code in _GRAVE)
+    return list(dict.fromkeys(found))
+
+
+def _warnings(decision: Decision) -> list[Notice]:
+    return list(filter(None, [decision.understated, *decision.evaluation.warnings]))
+
+
+def _plainly(warning: Notice, decision: Decision) -> str:
+    if warning.code in _AS_THEY_ARE:
+        return discreet(warning.message)
+    if warning.code == "repeated_draw" and decision.draw.drawn:
+        return f"{_NO_DISCOUNT} Its ε is that of the model that it drew."
+    unknown = f"There is a warning for your data scientist to explain ({warning.code})."
+    return _PLAINLY.get(warning.code, unknown)
+
+
 def about(decision: Decision) -> list[str]:
     evaluation = decision.evaluation
     found = list(filter(None, [of_draw(decision)]))
-    for warning in filter(None, [decision.understated, *evaluation.warnings]):
-        if warning.code in _AS_THEY_ARE:
-            found.append(discreet(warning.message))
-        elif warning.code not in _LEFT_OUT:
-            unknown = f"There is a warning for your data scientist to explain ({warning.code})."
-            found.append(_PLAINLY.get(warning.code, unknown))
+    found += [_plainly(one, decision) for one in _warnings(decision) if one.code not in _LEFT_OUT]
     models = evaluation.portfolio.with_ancestors(evaluation.merge.chosen(evaluation.portfolio)[0])
     if any(model.sampling_assumed for model in models):
         found.append(
