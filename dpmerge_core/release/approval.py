@@ -1,6 +1,6 @@
 """Whether the people who answer for a release have decided on this very proposal."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from functools import partial
 
@@ -24,6 +24,7 @@ class Approval:
     changes: tuple[str, ...] = ()  # since that
     needed: str = ""  # why it cannot be exported without an approval
     shared: bool = False  # whether the ledger is an organisation's
+    barred: bool = False  # by another dataset's refusal, which `needed` names
 
     @property
     def granted(self) -> Decided | None:
@@ -36,6 +37,8 @@ class Approval:
         if self.reopened:
             before = f"The decision is open again. It was {_cited(self.reopened)}"
             return " ".join([before, *self.changes])
+        if self.barred:
+            return "No decision under this dataset lifts that."
         return "Nobody has decided on this proposal."
 
     @property
@@ -45,12 +48,19 @@ class Approval:
             return None
         if self.decided:
             return f"{self.sentence} Only a new decision lets it be exported."
+        if self.barred:
+            return f"{self.needed} {self.sentence}"
         where = "on the team's server" if self.shared else "in the app, or with `dpmerge signoff`"
-        return f"{self.needed} {self.sentence} Have it approved under Decide {where}."
+        return f"{self.needed} {self._with_flag} Have it approved under Decide {where}."
+
+    @property
+    def _with_flag(self) -> str:
+        hint = " On the command line, give them with --assessment."
+        return self.sentence + hint * (proposals.NO_ANSWERS in self.changes)
 
     @property
     def warning(self) -> Notice | None:
-        message = f"This export has no approval. {self.sentence}"
+        message = f"This export has no approval. {self._with_flag}"
         return Notice("reopened", message) if self.reopened and not self.stop else None
 
     @property
@@ -81,19 +91,13 @@ def standing(
     models += [one for one in portfolio.with_ancestors(chosen) if one.steps]
     ours = ledger.with_sources(model.fingerprint for model in models if model.checkpoint)
 
+    private = ledger.with_sources(m.fingerprint for m in models if m.checkpoint and m.steps)
+    if barred := _refused_elsewhere(ledger, dataset, private):
+        return Approval(needed=barred, barred=True)
+
     def about(fingerprints: set[str], names: set[str]) -> list[Decided]:
-        """A refusal follows its models to any dataset's name. An approval holds for one."""
-        found = []
-        for number, body in ledger.decisions:
-            is_here = name_key(body.dataset) == name_key(dataset)
-            counts = body.decision not in PERMITTING or (is_here and ledger.accepts(body))
-            # By name too, or a checkpoint in another precision would shed a refusal.
-            if counts and any(
-                one.fingerprint in fingerprints or (is_here and one.name in names)
-                for one in body.proposal.inputs
-            ):
-                found.append((number, body))
-        return found
+        """By name too, or a checkpoint in another precision would shed a refusal."""
+        return _decisions(ledger, dataset, fingerprints, names)
 
     related = about(ours, {model.name for model in models})
     refusals = _standing_refusals(related)
@@ -115,6 +119,32 @@ def standing(
             break  # Going back to earlier answers does not undo it.
     last = (same or related)[-1]
     return stands(None, last, tuple(proposals.changes(last[1].proposal, now)))
+
+
+def _decisions(
+    ledger: LedgerState, dataset: str, fingerprints: Set[str], names: Set[str] = frozenset()
+) -> list[Decided]:
+    return [
+        (number, body)
+        for number, body in ledger.decisions
+        if name_key(body.dataset) == name_key(dataset)
+        and (body.decision not in PERMITTING or ledger.accepts(body))
+        and any(
+            one.fingerprint in fingerprints or one.name in names for one in body.proposal.inputs
+        )
+    ]
+
+
+def _refused_elsewhere(ledger: LedgerState, dataset: str, fingerprints: set[str]) -> str:
+    """It gives only the entry's number, since the reader may be in another project."""
+    others = {name_key(body.dataset) for _, body in ledger.decisions} - {name_key(dataset)}
+    for other in sorted(others):
+        for number, body in _standing_refusals(_decisions(ledger, other, fingerprints)):
+            return (
+                f"Entry {number}, under another dataset, says '{body.decision}' of a merge of "
+                "these checkpoints."
+            )
+    return ""
 
 
 def _standing_refusals(related: list[Decided]) -> list[Decided]:

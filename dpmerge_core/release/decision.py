@@ -175,9 +175,16 @@ class Decision:
 
     @cached_property
     def approval(self) -> Approval:
-        return approval.standing(
+        found = approval.standing(
             self.proposed, self.ledger, self.dataset, self.request.assessment, lambda: self.proposal
         )
+        if found.reopened and self.draw.drawn and self.draw.repeated and not self.request.all_in:
+            note = (
+                "A decision goes by the least private model of the pick. The one that was drawn "
+                f"has ε {show_epsilon(self.confirmed.epsilon)}."
+            )
+            return replace(found, changes=(*found.changes, note))
+        return found
 
     # The charge
 

@@ -14,6 +14,7 @@ from dpmerge_core.portfolio.model import Model, Portfolio
 from dpmerge_core.release.assessment import QUESTIONS
 from dpmerge_core.scoring import lora
 
+NO_ANSWERS = "It came with answers to the assessment, which are missing here."
 _METHODS = {"lc": "an average", "rs": "a random pick", "single": "one model"}
 _TABLES = {
     "risks": "the risks",
@@ -109,7 +110,7 @@ def changes(old: Proposal, new: Proposal) -> list[str]:
         found += [_OF_THE_TABLE[key] for key in keys if key in _OF_THE_TABLE]
     keys = [key for key in keys if key not in _OF_THE_TABLE]
     if keys and new.answers.keys() <= _OF_THE_TABLE.keys():
-        found.append("It came with an assessment, which is missing here (--assessment).")
+        found.append(NO_ANSWERS)
     elif keys:
         named = (f"'{QUESTIONS[k].text}'" if k in QUESTIONS else _TABLES.get(k, k) for k in keys)
         found.append(f"The assessment differs in {listing(named, 4)}.")

@@ -44,6 +44,8 @@ def record(
         _check_unchanged(shown, writer.state)
         if chosen in PERMITTING:
             _check_finite(shown)
+            if shown.approval.barred:
+                raise Refused(f"Nothing was recorded. {shown.approval.stop}")
             _check_approver(ledger, writer.state, body)
         return writer.append(body)
 

@@ -207,8 +207,6 @@ def _check_unit(portfolio: Portfolio, dataset: Dataset | None) -> None:
 
 def _dataset_typo_warning(name: str, ledger: LedgerState, models: Sequence[Model]) -> Notice | None:
     known = ledger.find(name)
-    if known and known.budget:
-        return None
     # A decision can be entered under a misspelt name too, so that alone confirms none.
     in_use = known and (known.charges or known.needs_approval)
     holders = {
@@ -219,8 +217,19 @@ def _dataset_typo_warning(name: str, ledger: LedgerState, models: Sequence[Model
     def may_be_meant(other: Dataset) -> bool:
         alike = difflib.SequenceMatcher(None, name_key(name), name_key(other.name)).ratio() > 0.7
         by_name = not other.name.startswith(DEMO) and (name == UNNAMED or (alike and not in_use))
-        return by_name or any(one in other.receipts or one in other.checkpoints for one in holders)
+        return by_name or holds(other)
 
+    def holds(other: Dataset) -> bool:
+        return any(one in other.receipts or one in other.checkpoints for one in holders)
+
+    if known and known.budget:
+        strict = (one for one in ledger.datasets.values() if one.needs_approval and holds(one))
+        names = listing(quoted(one.name) for one in strict if one is not known)
+        message = (
+            f"The ledger knows these checkpoints from {names}, which requires approval. If they "
+            f"were trained on that data, export them there. Else {quoted(name)} is charged."
+        )
+        return Notice("other-dataset", message) if names else None
     guarded = (one for one in ledger.datasets.values() if one.budget or one.needs_approval)
     suspects = [one for one in guarded if one is not known and may_be_meant(one)]
     rule = "one" if all(one.budget for one in suspects) else "a budget or a need for approval"

@@ -61,7 +61,6 @@ def test_a_refusal_stops_every_route_before_a_draw_or_a_charge(
         merge,
         (*merge, "--dry-run"),
         (*merge, "--override", "Urgent", "--acknowledge", "actions-done"),
-        (*merge, "--dataset", "Elsewhere", "--acknowledge", "other-dataset"),
         (*merge, "--delta", 1e-6),
         (*merge, "--assessment", answers(tmp_path, decision="Release")),
         ("--method", method, "--weights", "1,1.0001"),
@@ -117,6 +116,27 @@ def test_a_refusal_follows_its_models(tmp_path):
         export(portfolio(tmp_path, row("a", 9, file="half.pt", dataset=DATASET)), [1])
 
 
+def test_only_its_own_dataset_lifts_a_refusal_or_reads_it(found, tmp_path):
+    sign_off(found, [1, 1], NO, comment="Confidential")
+    moved = portfolio(tmp_path, row("x", 8, file="a.pt", dataset="Clinic"))
+    for act in (sign_off, export):
+        with pytest.raises(Refused, match="Entry 1, under another dataset") as caught:
+            act(moved, [1])
+        assert not any(word in str(caught.value) for word in ("Confidential", "board", DATASET))
+    sign_off(found, [1, 1])
+    assert export(moved, [1]).entry == 3
+
+
+def test_a_budget_of_its_own_does_not_let_another_dataset_take_the_checkpoints(found, tmp_path):
+    ledger.require_approval(DATASET)
+    sign_off(found, [1, 1])
+    ledger.register("Clinic", epsilon=5, delta=1e-5)
+    moved = portfolio(tmp_path, row("x", 8, file="a.pt", dataset="Clinic"))
+    sign_off(moved, [1])
+    with pytest.raises(Refused, match=f"knows these checkpoints from '{DATASET}'.*other-dataset"):
+        export(moved, [1])
+
+
 def test_a_refusal_from_before_there_were_files_holds(tmp_path):
     sign_off(portfolio(tmp_path, row("a", 9, dataset=DATASET)), [1], NO)
     with pytest.raises(Refused, match="Do not release"):
@@ -170,7 +190,7 @@ def test_every_change_reopens_it_and_is_named(found, tmp_path):
     assert "no longer has 'a'" in refusal(weights=(0, 1))
     assert "was an average, and is now a random pick" in refusal(method="rs")
     assert "at δ = 1e-06" in refusal(delta=1e-6)
-    assert "missing here (--assessment)" in refusal(assessment=None)
+    assert "give them with --assessment" in refusal(assessment=None)
     assert "What is the model for" in refusal(assessment=answers(tmp_path / "2", purpose="Sell"))
     for table, rows in {
         "risks": [{"risk": "Recognition"}],
