@@ -8,7 +8,7 @@ from dpmerge_ui.live import tiles
 from dpmerge_ui.shell import clicks, proposal, words
 from dpmerge_ui.team import access
 
-now = proposal.current()
+now = proposal.current(on_record=True)
 evaluation, settings = now.evaluation, now.settings
 left, right = st.columns([8, 3], gap="large")
 

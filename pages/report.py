@@ -13,7 +13,7 @@ from dpmerge_ui.report import questionnaire, register, sign_off
 from dpmerge_ui.shell import downloads, proposal, steps, words
 from dpmerge_ui.team import access
 
-now = proposal.current()
+now = proposal.current(on_record=True)
 case = now.case()
 with st.container(gap=None), st.spinner("Confirming the figure with dp-accounting…"):
     headline = case.headline

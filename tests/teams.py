@@ -160,12 +160,16 @@ class Client:
 
     def page(self, project, name="", click=None):
         """All that the server sends for a page, as text. `click` is a button's label."""
+        sent = self.click(project, name, None)
+        return self.click(project, name, click) if click else sent
+
+    def click(self, project, name, label):
+        """On the page as it was last sent."""
         self.stream = self.stream or self.connect()
         asked = BackMsg()
         asked.rerun_script.query_string, asked.rerun_script.page_name = f"project={project}", name
-        if click:
-            self.page(project, name)
-            asked.rerun_script.widget_states.widgets.add(id=self.buttons[click], trigger_value=True)
+        if label:
+            asked.rerun_script.widget_states.widgets.add(id=self.buttons[label], trigger_value=True)
         self.stream.send(asked.SerializeToString())
         self.buttons, sent = {}, b""
         while True:

@@ -65,10 +65,13 @@ def set_role(seat: Seat, user: str, role: Role | None) -> None:
             members.pop(user, None)
 
 
+def last_submitted(project_id: str, ledger: LedgerState) -> Submitted | None:
+    return next((one for one in reversed(ledger.proposals) if one[1].project == project_id), None)
+
+
 def waiting(project_id: str, ledger: LedgerState) -> Submitted | None:
     """The project's last proposal, unless it has been decided on since."""
-    ours = (one for one in reversed(ledger.proposals) if one[1].project == project_id)
-    if (last := next(ours, None)) is None:
+    if (last := last_submitted(project_id, ledger)) is None:
         return None
     decided = any(
         number > last[0]

@@ -18,7 +18,7 @@ _EXPLORED = ("settings", "scorings", "audits", "plan")
 
 
 class ProjectSpace(Workspace):
-    def __init__(self, seat: Seat) -> None:
+    def __init__(self, seat: Seat, *, with_copy: bool = True) -> None:
         project, self.seat, self.edits = seat.project, seat, seat.may(Right.EDIT)
         super().__init__(f"{project.id}-project")
         self._own = Workspace(f"{project.id}-{hashlib.sha256(seat.name.encode()).hexdigest()[:32]}")
@@ -32,7 +32,7 @@ class ProjectSpace(Workspace):
             for field in ("settings", "scorings")
         )
         for field in self._kept_apart:
-            if field in _PERSONAL or getattr(own, field):
+            if field in _PERSONAL or (with_copy and getattr(own, field)):
                 setattr(state, field, getattr(own, field))
         # A subgroup column of their own choice could show them single rows.
         self.scoring.group = group

@@ -7,8 +7,11 @@ import streamlit as st
 
 from dpmerge_core.formats.workspace import Settings
 from dpmerge_core.merging.evaluation import Evaluation
+from dpmerge_core.release import proposal as proposals
 from dpmerge_core.release.decision import Decision
 from dpmerge_core.report.case import Case
+from dpmerge_core.team import projects
+from dpmerge_core.team.space import ProjectSpace
 from dpmerge_core.workspace import weights
 from dpmerge_core.workspace.store import Workspace
 from dpmerge_ui.merge import candidates
@@ -35,11 +38,30 @@ class Proposal:
         return Case(self.decision, self.pinned, self.space.audit_of(self.space.state.source))
 
 
-def current() -> Proposal:
-    """Stops the page where there is no merge."""
-    # Spinners come and go in a container of their own, so that they move nothing else.
+def current(*, on_record: bool = False) -> Proposal:
+    """Stops the page where there is no merge. A page `on_record` is about no viewer's own copy."""
     with st.container(gap=None):
         space = state.workspace()
+    now = _of(space)
+    if not (isinstance(space, ProjectSpace) and space.is_exploring) or _is_submitted(now, space):
+        return now
+    if not on_record:
+        st.info("This is the copy that you are exploring, not the team's merge.")
+        return now
+    st.info("This is the team's merge, not the copy that you are exploring.")
+    return _of(ProjectSpace(space.seat, with_copy=False))
+
+
+def _is_submitted(now: Proposal, space: ProjectSpace) -> bool:
+    if not (last := projects.last_submitted(space.seat.project_id, now.decision.ledger)):
+        return False
+    ours, theirs = now.decision.proposal, last[1].proposal
+    return proposals.same_merge(ours, theirs) and ours.figure == theirs.figure
+
+
+def _of(space: Workspace) -> Proposal:
+    # Spinners come and go in a container of their own, so that they move nothing else.
+    with st.container(gap=None):
         loaded = state.load(space)
         words.needs_models(loaded)
     settings = weights.settings_for(space, loaded.scorer)

@@ -107,12 +107,17 @@ def new_project(sign_in: SignIn, ledger: LedgerState) -> None:
     st.subheader("A new project", anchor=False)
     with st.form(f"project:{st.session_state.get('team_round', 0)}"):
         name = st.text_input("Name", placeholder="e.g. Churn model 2027")
-        dataset = st.selectbox(
-            "Dataset", ledger.names, None, accept_new_options=True,
-            placeholder="Choose one, or type a new name",
-            help="Its exports are charged to this dataset, whose budget its admins set.",
+        # A selectbox would drop a new name that is typed with no Enter.
+        known = (
+            st.selectbox("A dataset in the ledger", ledger.names, None) if ledger.names else None
+        )
+        new = st.text_input(
+            "Or a new dataset" if ledger.names else "A new dataset", placeholder="e.g. Customers 2027",
+            help="The project's exports are charged to its dataset, whose budget its admins set.",
         )  # fmt: skip
         needed = st.checkbox("Require approval before any export from it", True)
         asked = st.form_submit_button("Make the project", type="primary")
-    if asked:
-        _attempt(partial(projects.create, sign_in, name, dataset or "", needs_approval=needed))
+    if asked and bool(known) == bool(new.strip()):
+        words.fail(["Give one dataset: choose it, or type a new name."])
+    elif asked:
+        _attempt(partial(projects.create, sign_in, name, known or new, needs_approval=needed))

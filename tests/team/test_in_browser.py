@@ -59,7 +59,7 @@ def test_three_people_take_a_proposal_to_a_signed_export_and_a_fourth_sees_none(
     with people(server) as arrive:
         root = arrive("root")
         root.get_by_label("Name", exact=True).fill("Churn")
-        choose(root, "Dataset", "customers")
+        root.get_by_role("textbox", name="new dataset").fill("customers")
         click(root, "Make the project")
         card = root.locator("[class*=st-key-project_]", has_text="Churn")
         card.get_by_text("Members").click()

@@ -13,6 +13,7 @@ from streamlit.web.server.starlette.starlette_app_utils import create_signed_val
 from teams import Client
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
+from dpmerge_core.ledger.store import installation
 from dpmerge_core.team import projects, roster
 from dpmerge_core.team.seats import NO_PROJECT, Seat
 from dpmerge_core.team.sign_in import SignIn
@@ -191,8 +192,20 @@ def test_a_viewers_drag_changes_nothing_for_the_team(project, clients):
     assert viewer.http.post("/dpmerge/move", json=move).status_code == 200
     assert viewer.sliders(project)["weights"][2] == pytest.approx(0.9)
     assert scientist.sliders(project)["weights"] == before
+    assert "loose 90%" in viewer.page(project, "risk")
+    assert "loose 90%" not in viewer.page(project, "report")
     viewer.page(project, "", "Back to the team's merge")
     assert viewer.sliders(project)["weights"] == before
+
+
+def test_a_click_that_met_a_stopped_database_is_not_carried_out_later(project, clients, postgres):
+    admin = clients("admin")
+    admin.page(project, "report")
+    with postgres.stopped():
+        sent = admin.click(project, "report", "Submit for approval")
+    assert "the ledger cannot be used" in sent
+    assert "Submit for approval" in admin.page(project, "report")
+    assert projects.last_submitted(project, installation().read()) is None
 
 
 def test_removal_and_sign_out_reach_an_open_page_and_a_copied_cookie(project, clients):
