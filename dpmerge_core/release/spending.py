@@ -220,6 +220,8 @@ def _dataset_typo_warning(name: str, ledger: LedgerState, models: Sequence[Model
         return by_name or holds(other)
 
     def holds(other: Dataset) -> bool:
+        if other.needs_approval and other.knows_any(holders):
+            return True
         return any(one in other.receipts or one in other.checkpoints for one in holders)
 
     if known and known.budget:

@@ -112,7 +112,8 @@ def new_project(sign_in: SignIn, ledger: LedgerState) -> None:
             st.selectbox("A dataset in the ledger", ledger.names, None) if ledger.names else None
         )
         new = st.text_input(
-            "Or a new dataset" if ledger.names else "A new dataset", placeholder="e.g. Customers 2027",
+            "Or a new dataset" if ledger.names else "A new dataset",
+            placeholder="e.g. Customers 2027",
             help="The project's exports are charged to its dataset, whose budget its admins set.",
         )  # fmt: skip
         needed = st.checkbox("Require approval before any export from it", True)

@@ -5,12 +5,13 @@ import json
 import numpy as np
 import pytest
 import torch
-from helpers import account, codes, portfolio, row, save, train
+from helpers import account, codes, decided, portfolio, row, save, train
 from scipy import special
 
 import dpmerge
 from dpmerge import Merge, Refused
 from dpmerge_core.reading.checkpoints import checkpoint
+from dpmerge_core.report.case import Case
 
 SIZE = 400
 STATED = {
@@ -93,6 +94,8 @@ def test_a_failure_needs_an_acknowledgement_only_where_every_condition_is_stated
 
     with pytest.raises(Refused, match="--acknowledge too_little_noise"):
         export("refused")
+    [alarm] = Case(decided(portfolio(tmp_path, cells))).against_release
+    assert "less noise than its metadata says" in alarm
     export("accepted", acknowledge=["too_little_noise"])
     (warning,) = export("warned", {"weight_decay": "", "frozen_head": ""}).warnings
     assert "does not state: weight_decay 0 and frozen_head no" in warning.message

@@ -17,8 +17,8 @@ import dpmerge
 from dpmerge import InputError, Merge
 from dpmerge_core.common.display import show_epsilon
 from dpmerge_core.formats.assessment import Assessment
-from dpmerge_core.report import risks
-from dpmerge_core.report.briefing import alternatives, doubts, page, readings
+from dpmerge_core.report import doubts, risks
+from dpmerge_core.report.briefing import alternatives, page, readings
 from dpmerge_core.report.case import Case
 
 ODD = """</script><img src=x onerror="document.title='ran'"> {{ 7*7 }} <!-- Zoë"""

@@ -201,8 +201,11 @@ def test_a_viewers_drag_changes_nothing_for_the_team(project, clients):
 def test_a_click_that_met_a_stopped_database_is_not_carried_out_later(project, clients, postgres):
     admin = clients("admin")
     admin.page(project, "report")
-    with postgres.stopped():
+    postgres.kill()
+    try:
         sent = admin.click(project, "report", "Submit for approval")
+    finally:
+        postgres.start()
     assert "the ledger cannot be used" in sent
     assert "Submit for approval" in admin.page(project, "report")
     assert projects.last_submitted(project, installation().read()) is None
