@@ -94,7 +94,7 @@ def test_a_failure_needs_an_acknowledgement_only_where_every_condition_is_stated
 
     with pytest.raises(Refused, match="--acknowledge too_little_noise"):
         export("refused")
-    [alarm] = Case(decided(portfolio(tmp_path, cells))).against_release
+    [alarm] = Case(decided(account(portfolio(tmp_path, cells)))).against_release
     assert "less noise than its metadata says" in alarm
     export("accepted", acknowledge=["too_little_noise"])
     (warning,) = export("warned", {"weight_decay": "", "frozen_head": ""}).warnings

@@ -52,7 +52,8 @@ def test_an_export_that_had_only_rdp_is_no_sign_of_changed_metadata(tmp_path):
     assert now.certified.pld < 0.98 * now.certified.rdp
 
     def warnings(epsilon):
-        counted = {found.models[0].fingerprint: [CountedEpsilon(epsilon=epsilon, delta=1e-12)]}
+        weights = found.models[0].fingerprint
+        counted = {weights: [CountedEpsilon(fingerprint=weights, epsilon=epsilon, delta=1e-12)]}
         before = SimpleNamespace(epsilons=counted, find=lambda name: None)
         return [one.code for one in earlier.changed_metadata(now, before, None)]
 
