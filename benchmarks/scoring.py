@@ -87,14 +87,14 @@ def sweep(folder: Path, address: str) -> tuple[float, object]:
         return time.perf_counter() - start, points
 
 
-def two_workers(report: Report, folder: Path, small: bool) -> None:
+def two_workers(report: Report, folder: Path, small: bool, count: int) -> None:
     from distributed import Client, LocalCluster
 
     os.environ |= {"DPMERGE_CACHE_MB": "0", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-    what = write_models(folder, 6, [600] * 2 if small else [2048] * 2, 1000 if small else 8000)
+    what = write_models(folder, count, [600] * 2 if small else [2048] * 2, 1000 if small else 8000)
     torch.set_num_threads(1)
     # What both sweeps would share, such as each model's ε, must not favour the second.
-    write_models(first := folder.with_name("warm-up"), 6, [500] * 2, 200)
+    write_models(first := folder.with_name(f"warm-up-{count}"), count, [500] * 2, 200)
     with (
         LocalCluster(
             n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0",
@@ -119,7 +119,9 @@ if __name__ == "__main__":
     parser.add_argument("--only", choices=["cache", "cluster"])
     args, table = parser.parse_args(), Report()
     with scratch_home() as home:
-        for name, row in (("cache", second_account), ("cluster", two_workers)):
-            if args.only in (None, name):
-                row(table, home / f"{name}-models", args.small)
+        if args.only != "cluster":
+            second_account(table, home / "cached", args.small)
+        if args.only != "cache":
+            for count in (6, 24):
+                two_workers(table, home / f"swept-{count}", args.small, count)
     sys.exit(table.status)

@@ -27,7 +27,7 @@ from dpmerge_core.formats import assessment as stored
 from dpmerge_core.reading import archive
 from dpmerge_core.reading.checkpoints import pretrained
 from dpmerge_core.reading.tables import counting
-from dpmerge_core.report import assessment
+from dpmerge_core.release import assessment
 from dpmerge_core.steps import MAX_STEPS
 from dpmerge_core.workspace.store import Workspace
 
