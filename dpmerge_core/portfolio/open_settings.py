@@ -13,14 +13,14 @@ from dpmerge_core.portfolio.questions import Question
 from dpmerge_core.portfolio.units import unit_key
 from dpmerge_core.reading.settings import doubts as cells
 from dpmerge_core.reading.settings.doubts import Doubt
-from dpmerge_core.reading.settings.kinds import Kind
+from dpmerge_core.reading.settings.kinds import Kind, is_folder
 from dpmerge_core.steps import Run
 
 ACCUMULATION = "gradient_accumulation_steps"
 # dpmerge.watch sees the steps. It does not see how the start or the dataset was made.
 _UNSEEN_BY_WATCHING = (
     Kind.DATA_START, Kind.PERHAPS_DATA_START, Kind.COPIES, Kind.RECORDS_PER_PERSON, Kind.RESUMED,
-    Kind.UNEQUAL_WEIGHTS,
+    Kind.UNEQUAL_WEIGHTS, Kind.PACKING,
 )  # fmt: skip
 
 
@@ -80,6 +80,13 @@ _ASKING = {
         "Give the most that one has as records_per_person.",
         ("records_per_person",),
         "ε is meant for the unit that was clipped",
+    ),
+    Kind.PACKING: _Asking(
+        "If documents were packed end to end, removing one moves every later sequence, and no ε "
+        "holds for a document or its author.",
+        "To protect those, train again with each document split by itself.",
+        (),
+        "each sequence came from one document, or ε is meant only for a packed sequence",
     ),
     Kind.SAMPLING: _Asking(
         "The batches may not have been Poisson-sampled at one rate for every record.",
@@ -179,6 +186,9 @@ def found_in(sources: Sequence[Source], watched: bool) -> Found:
         doubts = cells.from_cell(said.other_settings)
         if (times := said.gradient_accumulation_steps or 1) > 1:
             doubts.append(Doubt(ACCUMULATION, str(times)))
+        base = (said.architecture or "").removeprefix("hf:")
+        if base != said.architecture and is_folder(base) and "pretraining" not in answers:
+            doubts.append(Doubt("base_model_name_or_path", base))
         for one in doubts:
             if not watched or one.kind in _UNSEEN_BY_WATCHING:
                 origins.setdefault(one, one.origin or (origin if at else "its row"))

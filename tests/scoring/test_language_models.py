@@ -84,6 +84,46 @@ def adapted(base, rank, targets=("c_attn",)):
     return module
 
 
+@pytest.mark.parametrize("path", ["base", "./base", "/data/base", "C:\\base", "release/public"])
+def test_an_adapter_on_a_folder_has_no_epsilon_until_that_is_its_parent(tmp_path, path):
+    module = adapted(saved(gpt2(0), tmp_path / "base"), 2)
+    module.peft_config["default"].base_model_name_or_path = path
+    module.save_pretrained(tmp_path / "a", save_embedding_layers=False)
+    base = row("base", 0.8, file="base")
+    with pytest.raises(dpmerge.InputError, match=r"base_model_name_or_path.*as parent"):
+        portfolio(tmp_path, base, row("a", 9, file="a"))
+
+    def epsilon(weights, **cells):
+        models = portfolio(tmp_path, base, row("a", 9, file="a", **cells))
+        return dpmerge.account(models, dpmerge.Merge("lc", weights)).certified.epsilon
+
+    alone = epsilon([0, 1], accounted_for="base_model_name_or_path")
+    assert epsilon([0, 1], parent="base") > epsilon([1, 0], parent="base") > 10 * alone
+
+
+@pytest.mark.parametrize("setting", ["packing", "group_texts", "use_sequence_packing"])
+def test_packed_documents_are_a_question(tmp_path, setting):
+    with pytest.raises(dpmerge.InputError, match="packed end to end"):
+        portfolio(tmp_path, row("a", **{setting: "true"}))
+    assert portfolio(tmp_path, row("a", **{setting: "false"})).names == ("a",)
+
+
+def test_a_model_whose_tensors_transformers_renames_is_scored_and_served(tmp_path):
+    from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
+
+    config = GPTNeoXConfig(
+        vocab_size=257, max_position_embeddings=32, hidden_size=16, intermediate_size=8,
+        num_hidden_layers=1, num_attention_heads=2, initializer_range=0.5,
+    )  # fmt: skip
+    expected = perplexity(saved(GPTNeoXForCausalLM(config), tmp_path / "a"))
+    models = portfolio(tmp_path, row("a", file="a", fitted_on="public"))
+    data, merge = dpmerge.load_validation(write_texts(tmp_path)), dpmerge.Merge("lc", [1])
+    shown = dpmerge.account(models, merge, validation=data).score.value
+    dpmerge.export(models, merge, tmp_path / "out", report=False)
+    assert abs(shown) == pytest.approx(expected, rel=1e-4)
+    assert served_perplexity(tmp_path / "out" / "public") == pytest.approx(expected, rel=1e-4)
+
+
 @pytest.mark.parametrize("base_in", ["cache", "parent", "each file"])
 def test_adapters_share_a_base_that_is_loaded_once(tmp_path, hub, monkeypatch, base_in):
     from transformers import GPT2LMHeadModel

@@ -1,5 +1,6 @@
 """peft's adapter_config.json. A setting that is not known here is refused, unless it is off."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +11,7 @@ from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.rows import Row
 from dpmerge_core.reading import directory
 from dpmerge_core.reading.checkpoints import adapter_keys, shards
+from dpmerge_core.reading.settings.kinds import is_folder
 from dpmerge_core.reading.tables import runs_table
 
 Config = Mapping[str, Any]
@@ -65,9 +67,15 @@ def rows_for(file: Path) -> list[Row]:
     if config := adapter_config(file):
         pairs = [(key, config.get(key)) for key in _METADATA]
         if base := config.get("base_model_name_or_path"):
-            pairs.append(("architecture", f"hf:{base}"))
+            pairs.append(("architecture", f"hf:{'./' * _is_nearby(str(base), file)}{base}"))
         rows.append(runs_table.read_pairs("adapter_config.json", pairs)[0])
     return rows
+
+
+def _is_nearby(base: str, file: Path) -> bool:
+    """A short relative path looks like a name on the hub."""
+    configs = (folder / base / "config.json" for folder in file.absolute().parents[1:4])
+    return not is_folder(base) and any(map(os.path.isfile, configs))
 
 
 def splitting_start(config: Config) -> str | None:

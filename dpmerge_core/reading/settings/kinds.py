@@ -28,6 +28,7 @@ class Kind(Enum):
     MICROBATCHES = auto()
     COPIES = auto()
     RECORDS_PER_PERSON = auto()
+    PACKING = auto()
     SAMPLING = auto()
     SCHEDULE = auto()
     ADAPTIVE_CLIPPING = auto()
@@ -96,7 +97,7 @@ _PROSE = vocabulary(
     "project experiment tag tags id title source host hostname"
 )
 _OF_THE_DATA = {Kind.COPIES, Kind.RECORDS_PER_PERSON, Kind.SAMPLING, Kind.DATA_START,
-                Kind.PERHAPS_DATA_START}  # fmt: skip
+                Kind.PERHAPS_DATA_START, Kind.PACKING}  # fmt: skip
 # Settings with these words are about another activity, so only the kinds that it can touch count.
 _ACTIVITIES = {
     vocabulary(
@@ -421,6 +422,19 @@ def _microbatches(s: _Setting) -> Kind | None:
     return Kind.MICROBATCHES if several or (s.column == "num_microbatches" and s.active) else None
 
 
+def is_folder(model: str) -> bool:
+    """Whether a model's name is a path, which no name on a hub could be. A hub's cache is none."""
+    pattern = r"[./~]|[A-Za-z]:|.*\\|.*/.*/|.*/$|(.*/)?public$"
+    return bool(re.match(pattern, model)) and "models--" not in model
+
+
+def _packing(s: _Setting) -> Kind | None:
+    """packing=True, group_texts=True, pack_sequences=True."""
+    rest = s.own - _SWITCH - _NOT - vocabulary("sequence sequences sample samples text texts")
+    packs = rest in ({"packing"}, {"pack"}, {"packed"}) or s.own == {"group", "texts"}
+    return Kind.PACKING if packs and s.active else None
+
+
 def _resumed(s: _Setting) -> Kind | None:
     """resume=old.pt, warm_start_from=a, init_checkpoint=a.pt."""
     rest = s.own - vocabulary("from path checkpoint ckpt model weights run training file dir")
@@ -434,6 +448,9 @@ def _resumed(s: _Setting) -> Kind | None:
     )
     saved = re.search(r"\.(pth?|ckpt|safetensors|bin|tar)$|checkpoint-\d+/?$", s.value.text)
     named = named or bool(loading and saved and not s.column)
+    exported = re.search(r"(^|[\\/])public[\\/]?$", s.value.text)
+    if s.words[-3:] == ("name", "or", "path"):
+        named = named or bool(exported) or ("base" in s.own and is_folder(s.value.text))
     # finetune=True names no earlier model, and 'allow' only says what a tracker may do.
     idle = ("finetune" in rest or "tune" in rest) and len(s.own) == len(rest)
     idle = idle or s.value.text.casefold() in ("allow", "never", "auto")
@@ -469,5 +486,5 @@ def _is_one_number(value: Value) -> bool:
 _RULES: tuple[Callable[[_Setting], Kind | None], ...] = (
     _second_value_of_a_column, _sampling, _dp_switch, _noise_or_clip_switch, _start, _clipping,
     _schedule, _accumulation, _devices, _people, _copies, _weights, _microbatches, _resumed,
-    _mechanism, _seed, _second_value,
+    _packing, _mechanism, _seed, _second_value,
 )  # fmt: skip

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from dpmerge_core.common.display import quoted
+from dpmerge_core.reading.settings.kinds import is_folder
 from dpmerge_core.scoring import Unscorable
 from dpmerge_core.scoring.networks import Shapes
 
@@ -32,6 +34,12 @@ def cached(repo: str, *files: str) -> Path:
     """The folder that holds one of `files`. Looking in the cache makes no request."""
     from huggingface_hub import try_to_load_from_cache
 
+    if is_folder(repo):
+        raise Unscorable(
+            f"its base is the folder {quoted(repo)}. List that model in a row, and name it as "
+            "parent.",
+            ("parent",),
+        )
     for file in files:
         if isinstance(path := try_to_load_from_cache(repo, file), str):
             return Path(path).parent
