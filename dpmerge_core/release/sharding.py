@@ -96,13 +96,3 @@ def files_among(names: Collection[str]) -> list[str]:
     """The index and the shards, of the files that a certificate lists."""
     found = sorted(filter(_SHARD.fullmatch, names))
     return [shards.INDEX, *found] if found and shards.INDEX in names else []
-
-
-def problems(folder: Path, certified: Collection[str]) -> list[str]:
-    """One file of an export can stand for the others, but no shard can."""
-    if not (files := files_among(certified)):
-        return []
-    found = [f"{name} is missing." for name in files if not (folder / name).is_file()]
-    if (folder / "model.safetensors").exists():
-        found.append("model.safetensors is not certified, and would load in place of the shards.")
-    return found

@@ -1,6 +1,7 @@
 """Checks an export: recomputes ε from the certificate, and the hashes of the weights."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.certificate import Certificate, StatedEpsilon
 from dpmerge_core.reading import text
 from dpmerge_core.reading.certificates import read_certificate
+from dpmerge_core.reading.checkpoints.shards import INDEX
 from dpmerge_core.release import card, serving, sharding, signing
 from dpmerge_core.release.weights import ADAPTER_FILES, LABEL_FILE, WEIGHT_FILES
 from dpmerge_core.steps import Evidence
@@ -21,6 +23,11 @@ from dpmerge_core.steps import Evidence
 _BELOW = 1 - 2e-6
 # A later accountant may be a little tighter. More than this, and the certificate was edited.
 _ABOVE = 1.05
+# What from_pretrained looks for.
+_LOADED = (
+    "model.safetensors", INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json",
+    "adapter_model.bin", *ADAPTER_FILES,
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -74,7 +81,7 @@ def verify(
         *_compare("certified", certificate.certified, guarantee),
         *_compare("released_model", certificate.released_model, guarantee.own()),
         *_card_problems(file.with_name("README.md"), certificate),
-        *sharding.problems(file.parent, certificate.sha256),
+        *_loading_problems(file.parent, certificate.sha256),
     ]
     known = (*weights, *ADAPTER_FILES, LABEL_FILE, *serving.FILES)
     hashed = (name for name in known if name in certificate.sha256)
@@ -93,6 +100,20 @@ def verify(
         guarantee.figure(), certificate.delta, present, tuple(problems), certificate.evidence,
         not unproven, signature.is_file(),
     )  # fmt: skip
+
+
+def _loading_problems(folder: Path, certified: Mapping[str, str]) -> list[str]:
+    """One form of the model can stand for another, but what loads must be whole and certified."""
+    needed = sharding.files_among(certified)
+    if (folder / serving.PRETRAINED).exists():  # It may be only the base.
+        needed += [name for name in ADAPTER_FILES if name in certified]
+    found = [f"{name} is missing." for name in needed if not (folder / name).is_file()]
+    return found + [
+        f"{name} is not certified, and would load in place of what is."
+        for name in _LOADED
+        if name not in certified and (folder / name).is_file()
+        if storage.sha256(folder / name) not in certified.values()
+    ]
 
 
 def _card_problems(path: Path, certificate: Certificate) -> list[str]:

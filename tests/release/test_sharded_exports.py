@@ -127,3 +127,22 @@ def test_an_average_in_pieces_is_the_average(tmp_path_factory, monkeypatch, size
     models = portfolio(folder, *(row(n, file=f"{n}.safetensors") for n in "ab")).models
     expected = {key: (0.25 * a[key].double() + 0.75 * b[key].double()).to(dtype) for key in a}
     torch.testing.assert_close(averaging.average(models, (0.25, 0.75)), expected | same)
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.bin", "pytorch_model.bin"])
+def test_verify_refuses_other_weights_that_would_load(exported, name):
+    (exported[2].folder / "public" / name).write_text("{}")
+    [problem] = dpmerge.verify(exported[2].folder).problems
+    assert problem.startswith(f"{name} is not certified")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_watch_knows_an_export_in_another_precision_with_more_tokens(exported, dtype):
+    from transformers import AutoModelForCausalLM
+
+    public = exported[2].folder / "public"
+    module = AutoModelForCausalLM.from_pretrained(public, dtype=dtype)
+    module.resize_token_embeddings(260, mean_resizing=False)
+    with pytest.raises(InputError, match="holds the weights of the export"):
+        parents.check_exports([public], module.state_dict())
+    parents.check_exports([public], gpt2(7).to(dtype).state_dict())

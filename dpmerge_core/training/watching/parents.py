@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 import torch
@@ -12,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from dpmerge_core.common.display import listing, quoted
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats import recorder
-from dpmerge_core.reading.checkpoints import checksums, shards
+from dpmerge_core.reading.checkpoints import shards
 from dpmerge_core.reading.checkpoints.tensors import Tensors, load_tensors
 from dpmerge_core.reading.tables.columns import parse_history
 from dpmerge_core.reading.text import key_of
@@ -114,19 +113,28 @@ def _exported(folder: Path) -> Iterator[Tensors]:
             yield load_tensors(folder / name)
 
 
+def _same_rows(theirs: torch.Tensor, ours: torch.Tensor) -> bool:
+    rows = min(len(theirs), len(ours))
+    # The first row tells most tensors apart, at almost no cost.
+    return 2 * rows >= len(theirs) and all(
+        torch.equal(theirs[:end].to(ours), ours[:end]) for end in (min(rows, 1), rows)
+    )
+
+
 def check_exports(folders: Iterable[Path], tensors: Mapping[str, torch.Tensor]) -> None:
     """An export has no header, so it is known only by all of its weights.
 
-    The model may have more, under other names: a tied head, or new adapters.
+    The model may have more, under other names: a tied head, or new adapters. It may hold them in
+    another precision, and with more or fewer tokens.
     """
     alike = defaultdict(list)
     for tensor in tensors.values():
-        alike[tensor.shape].append(tensor)
-    sums = cache(lambda shape: set(checksums.checksum(alike[shape])))
+        alike[tensor.shape[1:]].append(torch.atleast_1d(tensor.detach()))
 
     def holds(export: Tensors) -> bool:
-        return all(t.shape in alike for t in export.values()) and all(
-            checksums.checksum([t])[0] in sums(t.shape) for t in export.values()
+        return all(
+            any(_same_rows(torch.atleast_1d(theirs), ours) for ours in alike[theirs.shape[1:]])
+            for theirs in export.values()
         )
 
     for folder in (one for one in folders if (one / "certificate.json").is_file()):
