@@ -178,7 +178,7 @@ def verify(args: Namespace) -> int:
     if not result.ok:
         print("\n".join(f"dpmerge: not verified: {p}" for p in result.problems), file=sys.stderr)
         return 1
-    print(f"Verified: certified {figure(result.certified)} at δ = {result.delta:g}")
+    print("Verified: certified", figure(result.certified, f" at δ = {result.delta:g}"))
     paragraph(sentence(result.evidence))
     print(f"The hash matches for {listing(result.checked)}.")
     paragraph(issuer.sentence(result))
@@ -203,7 +203,7 @@ def _print_evaluation(evaluation: Evaluation) -> None:
     width = max(len(name) for name, *_ in lines)
     for name, share, model in lines:
         print(f"  {name:<{width}}  {show_share(share):>7}  {figure(own_figure(model, delta))}")
-    print(f"\nCertified  {figure(evaluation.certified)}, for one {evaluation.portfolio.protected}")
+    print("\nCertified ", figure(evaluation.certified, f", for one {portfolio.protected}"))
     print(f"Evidence   {WORDS[evaluation.evidence][0]}")
     if per_record := evaluation.per_record:
         print(f"Per record {figure(per_record)}")

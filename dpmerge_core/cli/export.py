@@ -29,7 +29,7 @@ def run(args: Namespace) -> int:
         override=args.override, report=not args.no_report, register=args.register,
         tracking_uri=args.tracking_uri, assessment=args.assessment, sign=args.sign,
     )  # fmt: skip
-    print(f"Certified {figure(release.certified)} at δ = {args.delta:g}")
+    print("Certified", figure(release.certified, f" at δ = {args.delta:g}"))
     paragraph(sentence(release.evidence))
     if release.drawn:
         alone = figure(release.released_model)
@@ -100,7 +100,7 @@ def _certificate(found: Rehearsal) -> list[str]:
     if (stated := found.certificate) is None:
         return ["Nothing: there is no finite ε."]
     guarantee, evaluation = stated.guarantee(), found.decision.proposed
-    lines = [f"{figure(guarantee.figure())} at δ = {stated.delta:g}, for one {stated.protects}"]
+    lines = [figure(guarantee.figure(), f" at δ = {stated.delta:g}, for one {stated.protects}")]
     if len(stated.outcomes) > 1:
         sure = "has" if found.decision.draw.drawn else "may have up to"
         lines.append(f"The model that is drawn {sure} {figure(guarantee.own_figure())}")

@@ -8,11 +8,13 @@ from dpmerge_core.accounting.figures import EpsilonBounds
 from dpmerge_core.common.display import show_epsilon
 
 
-def figure(bounds: EpsilonBounds) -> str:
+def figure(bounds: EpsilonBounds, scope: str = "") -> str:
+    """`scope` says what it is at or for, and comes before any note."""
     if bounds.epsilon is None:
         return f"not available. {bounds.note}"
     both = f"PLD {show_epsilon(bounds.pld)}, RDP {show_epsilon(bounds.rdp)}"
-    return f"ε {show_epsilon(bounds.epsilon)} ({both}) {bounds.note}".strip()
+    note = f". {bounds.note}" * bool(bounds.note)
+    return f"ε {show_epsilon(bounds.epsilon)} ({both}){scope}{note}"
 
 
 def paragraph(text: str, first: str = "", rest: str = "") -> None:

@@ -155,6 +155,7 @@ def _network(
     network = modules.network(
         module, shapes, f"Hugging Face's {name or config.model_type}", preloaded=preloaded,
         pretrained=source, arguments=None if images else arguments,
+        saved_as=_saved_as(module, shapes),
     )  # fmt: skip
     if task == causal.TASK:
         return causal.scored(network, config.vocab_size, source.encode)
@@ -185,7 +186,7 @@ def _module(
     # The checkpoint supplies every weight, so the module's own never take memory.
     module = modules.with_group_norm(module.float(), shapes)
     # It must fit before its constants, such as positions, take any.
-    modules.network(copy.deepcopy(module), shapes, "its config")
+    modules.network(copy.deepcopy(module), shapes, "its config", saved_as=_saved_as(module, shapes))
     saved = module.state_dict()
     for key, buffer in list(module.named_buffers(remove_duplicate=False)):
         if key not in saved:
@@ -194,6 +195,18 @@ def _module(
     # As from_pretrained fills them in.
     cast(Any, module).initialize_weights()
     return module, []
+
+
+def _saved_as(module: Any, shapes: Shapes) -> dict[str, str]:
+    """save_pretrained gives some tensors their earlier names, as in GPT-NeoX's embed_out."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    state = {key: tensor.to("meta") for key, tensor in module.state_dict().items()}
+    if shapes.keys() <= state.keys():
+        return {}
+    names = {id(tensor): key for key, tensor in state.items()}
+    saved = revert_weight_conversion(module, dict(state))
+    return {names[id(t)]: key for key, t in saved.items() if id(t) in names and key in shapes}
 
 
 def _arguments(ids: torch.Tensor, config: Any) -> dict[str, torch.Tensor]:

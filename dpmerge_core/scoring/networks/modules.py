@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from itertools import chain
 from typing import Any
@@ -37,12 +37,17 @@ def network(
     description: str,
     *,
     preloaded: Collection[str] = (),
+    saved_as: Mapping[str, str] | None = None,
     arguments: Callable[[torch.Tensor], dict[str, Any]] | None = None,
     **facts: Any,
 ) -> Network:
-    """`preloaded` names tensors that the checkpoint may lack: the module has the real ones."""
+    """`preloaded` names tensors that the checkpoint may lack: the module has the real ones.
+
+    `saved_as` gives the checkpoint's name for a tensor that the module calls otherwise.
+    """
     state = module.eval().float().state_dict(keep_vars=True)
     own = {plain_name(unwrapped(key)): key for key in state if not lora.is_spare(key)}
+    own = {(saved_as or {}).get(name, name): key for name, key in own.items()}
     root = common_prefix(shapes)
     roots = [root[: at + 1] for at in range(len(root)) if root[at] == "."]
     root = max(["", *roots], key=lambda r: sum(key.removeprefix(r) in own for key in shapes))
