@@ -112,7 +112,7 @@ def _loading_problems(folder: Path, certified: Mapping[str, str]) -> list[str]:
         f"{name} is not certified, and would load in place of what is."
         for name in _LOADED
         if name not in certified and (folder / name).is_file()
-        if storage.sha256(folder / name) not in certified.values()
+        if name != "pytorch_model.bin" or storage.sha256(folder / name) != certified.get("model.pt")
     ]
 
 
