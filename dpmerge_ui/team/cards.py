@@ -87,12 +87,9 @@ def _members(seat: Seat) -> None:
             gone = st.button("Remove", key=f"remove:{turn}:{user}", type="tertiary")
         if gone or chosen != role:
             _attempt(partial(projects.set_role, seat, user, None if gone else chosen))
-    with (
-        st.form(f"member:{turn}", border=False),
-        st.container(horizontal=True, vertical_alignment="bottom"),
-    ):
+    with st.form(f"member:{turn}", border=False):
         user = st.text_input("New member", placeholder="The address that they sign in with")
-        role = st.selectbox("Role", _ROLES, width=150, help=_ROLES_HELP)
+        role = st.radio("Their role", _ROLES, horizontal=True, help=_ROLES_HELP)
         added = st.form_submit_button("Add")
     if added:
         _attempt(partial(projects.set_role, seat, user, role))

@@ -47,11 +47,6 @@ def click(page, name):
     settle(page)
 
 
-def choose(within, label, text):
-    (box := within.get_by_role("combobox", name=label).last).fill(text)
-    box.press("Enter")
-
-
 def test_three_people_take_a_proposal_to_a_signed_export_and_a_fourth_sees_none(
     server, trio, tmp_path
 ):
@@ -63,9 +58,10 @@ def test_three_people_take_a_proposal_to_a_signed_export_and_a_fourth_sees_none(
         click(root, "Make the project")
         card = root.locator("[class*=st-key-project_]", has_text="Churn")
         card.get_by_text("Members").click()
+        settle(root)
         for user, role in (("sam", "scientist"), ("ann", "approver")):
             card.get_by_label("New member").fill(f"{user}@example.org")
-            choose(card, re.compile("Role$"), role)
+            card.get_by_role("radiogroup").get_by_text(role).click()
             card.get_by_role("button", name="Add").click()
             expect(card.get_by_text(f"{user}@example.org").first).to_be_visible()
             settle(root)
