@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -19,12 +19,13 @@ from dpmerge_core.portfolio import (
     second_values,
     seeds,
 )
-from dpmerge_core.portfolio.metadata import Training, parse_row
+from dpmerge_core.portfolio.metadata import Source, Training, parse_row
 from dpmerge_core.portfolio.model import Model, Portfolio
 from dpmerge_core.portfolio.own_steps import Resolution
 from dpmerge_core.portfolio.questions import Question, Unanswered, said_once
 from dpmerge_core.reading.model_files import ModelFiles
-from dpmerge_core.reading.settings import ignored
+from dpmerge_core.reading.settings import doubts, ignored
+from dpmerge_core.reading.settings.kinds import is_folder
 from dpmerge_core.steps import RunOfModel
 
 
@@ -55,9 +56,10 @@ def build(read: Sequence[ModelFiles], notices: Sequence[Notice] = ()) -> Draft:
 
     resolved = {}
     followed = second_values.followed({files.name: files.rows for files in read})
+    private = _private_names(read)
     for files in read:
         with attempt(files.name):
-            resolved[files.name] = _resolve(files, files.name in followed)
+            resolved[files.name] = _resolve(files, files.name in followed, private)
     problems |= said_once(waiting)
     everyone = list(resolved.values())
     dataset, unit = (checks.common_value(everyone, column) for column in ("dataset", "unit"))
@@ -100,7 +102,31 @@ def build(read: Sequence[ModelFiles], notices: Sequence[Notice] = ()) -> Draft:
     return Draft(portfolio, problems, {name: error.questions for name, error in waiting.items()})
 
 
-def _resolve(files: ModelFiles, followed: bool) -> Resolution:
+def _private_names(read: Sequence[ModelFiles]) -> dict[str, str]:
+    """Each model that is not marked as public, by its name and by that of its own folder."""
+    found = {}
+    for files in read:
+        with suppress(InputError):
+            if any(parse_row(row, files.name).public_only for row in files.rows):
+                continue
+        found[files.name] = files.name
+        if files.file and files.file.name.startswith("model."):
+            found[files.file.parent.name] = files.name
+    return found
+
+
+def _listed_bases(name: str, sources: Sequence[Source], private: dict[str, str]) -> list[Source]:
+    """outputs/sft looks like a name on the hub, but not where the table has a model sft."""
+    found = []
+    for origin, said in sources:
+        scheme, _, base = (said.architecture or "").partition(":")
+        if scheme == "hf" and private.get(base.rpartition("/")[2], name) != name:
+            cell = doubts.to_cell([doubts.local_base(base if is_folder(base) else f"./{base}")])
+            found.append((origin, Training(other_settings=cell)))
+    return found
+
+
+def _resolve(files: ModelFiles, followed: bool, private: dict[str, str]) -> Resolution:
     if files.problem:
         raise InputError(files.problem)
     sources = [(row.origin, parse_row(row, files.name)) for row in files.rows]
@@ -109,6 +135,7 @@ def _resolve(files: ModelFiles, followed: bool) -> Resolution:
     if files.file and files.checkpoint and (history := files.checkpoint.history):
         sources.append((f"the history in {files.file.name}", Training(history=history)))
     watched = bool(files.checkpoint and files.checkpoint.watched)
+    sources += _listed_bases(files.name, sources, private)
     model = own_steps.resolve(files.name, files.where, sources, watched, followed)
     checks.check_model(model, files.checkpoint)
     model.export = files.parent_export

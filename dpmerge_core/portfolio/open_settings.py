@@ -188,7 +188,7 @@ def found_in(sources: Sequence[Source], watched: bool) -> Found:
             doubts.append(Doubt(ACCUMULATION, str(times)))
         base = (said.architecture or "").removeprefix("hf:")
         if base != said.architecture and is_folder(base) and "pretraining" not in answers:
-            doubts.append(Doubt("base_model_name_or_path", base))
+            doubts.append(cells.local_base(base))
         for one in doubts:
             if not watched or one.kind in _UNSEEN_BY_WATCHING:
                 origins.setdefault(one, one.origin or (origin if at else "its row"))

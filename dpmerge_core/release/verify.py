@@ -9,11 +9,12 @@ from dpmerge_core.accounting import reference
 from dpmerge_core.accounting.figures import EpsilonBounds, or_infinity
 from dpmerge_core.accounting.guarantee import Guarantee
 from dpmerge_core.common import limits, storage
-from dpmerge_core.common.display import listing
+from dpmerge_core.common.display import listing, quoted
 from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.certificate import Certificate, StatedEpsilon
 from dpmerge_core.reading import text
 from dpmerge_core.reading.certificates import read_certificate
+from dpmerge_core.reading.checkpoints import pretrained
 from dpmerge_core.reading.checkpoints.shards import INDEX
 from dpmerge_core.release import card, serving, sharding, signing
 from dpmerge_core.release.weights import ADAPTER_FILES, LABEL_FILE, WEIGHT_FILES
@@ -108,6 +109,9 @@ def _loading_problems(folder: Path, certified: Mapping[str, str]) -> list[str]:
     if (folder / serving.PRETRAINED).exists():  # It may be only the base.
         needed += [name for name in ADAPTER_FILES if name in certified]
     found = [f"{name} is missing." for name in needed if not (folder / name).is_file()]
+    named = (pretrained.config_in(folder) or {}).get("transformers_weights")
+    if named and str(named) not in certified:
+        found.append(f"config.json names the weights {quoted(named)}, which are not certified.")
     return found + [
         f"{name} is not certified, and would load in place of what is."
         for name in _LOADED

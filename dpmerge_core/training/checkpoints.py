@@ -16,6 +16,7 @@ from dpmerge_core.ledger import commands
 from dpmerge_core.portfolio import own_steps
 from dpmerge_core.portfolio.metadata import Training, parse_row
 from dpmerge_core.reading.checkpoints import arguments
+from dpmerge_core.reading.settings.kinds import is_folder
 from dpmerge_core.reading.tables.columns import column_for
 from dpmerge_core.steps import Phase
 
@@ -78,7 +79,7 @@ def config_of(model: Any) -> Any:
 def _pretrained_cells(model: Any) -> dict[str, str]:
     if (config := config_of(model)) is None:
         return {}
-    cells = {"architecture": f"hf:{config.name_or_path}"} if config.name_or_path else {}
+    cells = _base_cells(config.name_or_path)
     names = [str(name) for _, name in sorted((config.id2label or {}).items())]
     named = len(names) > 1 and names[0] != "LABEL_0"
     return cells | ({"classes": json.dumps(names, ensure_ascii=False)} if named else {})
@@ -93,8 +94,15 @@ def _adapter_cells(model: Any) -> dict[str, str]:
     cells = {
         key: str(getattr(config, key)) for key in ("lora_alpha", "use_rslora", "fan_in_fan_out")
     }
-    base = config.base_model_name_or_path
-    return cells | ({"architecture": f"hf:{base}"} if base else {})
+    return cells | _base_cells(config.base_model_name_or_path)
+
+
+def _base_cells(name: str | None) -> dict[str, str]:
+    """A short relative path would pass for a name on the hub."""
+    if not name:
+        return {}
+    local = not is_folder(name) and Path(name).is_dir()
+    return {"architecture": f"hf:{'./' * local}{name}"}
 
 
 def optimizer_cells(optimizer: Any, model: Any) -> dict[str, str]:

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import releasing
 import torch
 from helpers import account, portfolio, row
 from hypothesis import given
@@ -143,6 +144,16 @@ def test_watch_knows_an_export_in_another_precision_with_more_tokens(exported, d
     public = exported[2].folder / "public"
     module = AutoModelForCausalLM.from_pretrained(public, dtype=dtype)
     module.resize_token_embeddings(260, mean_resizing=False)
-    with pytest.raises(InputError, match="holds the weights of the export"):
-        parents.check_exports([public], module.state_dict())
+    for then in (dtype, torch.float32):
+        held = module.to(then).state_dict() | {"graph": torch.eye(8).to_sparse()}
+        with pytest.raises(InputError, match="holds the weights of the export"):
+            parents.check_exports([public], held)
     parents.check_exports([public], gpt2(7).to(dtype).state_dict())
+
+
+def test_verify_refuses_a_config_that_names_other_weights(tmp_path):
+    release = releasing.export(releasing.models(tmp_path, a=9), [1])
+    config = {"model_type": "gpt2", "transformers_weights": "other.safetensors"}
+    (release.folder / "public" / "config.json").write_text(json.dumps(config))
+    [problem] = dpmerge.verify(release.folder).problems
+    assert "other.safetensors" in problem

@@ -84,7 +84,9 @@ def adapted(base, rank, targets=("c_attn",)):
     return module
 
 
-@pytest.mark.parametrize("path", ["base", "./base", "/data/base", "C:\\base", "release/public"])
+@pytest.mark.parametrize(
+    "path", ["base", "outputs/base", "./base", "/data/base", "C:\\base", "release/public"]
+)
 def test_an_adapter_on_a_folder_has_no_epsilon_until_that_is_its_parent(tmp_path, path):
     module = adapted(saved(gpt2(0), tmp_path / "base"), 2)
     module.peft_config["default"].base_model_name_or_path = path

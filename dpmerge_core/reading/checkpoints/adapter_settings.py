@@ -11,6 +11,7 @@ from dpmerge_core.common.errors import InputError
 from dpmerge_core.formats.rows import Row
 from dpmerge_core.reading import directory
 from dpmerge_core.reading.checkpoints import adapter_keys, shards
+from dpmerge_core.reading.settings import doubts
 from dpmerge_core.reading.settings.kinds import is_folder
 from dpmerge_core.reading.tables import runs_table
 
@@ -67,8 +68,10 @@ def rows_for(file: Path) -> list[Row]:
     if config := adapter_config(file):
         pairs = [(key, config.get(key)) for key in _METADATA]
         if base := config.get("base_model_name_or_path"):
-            pairs.append(("architecture", f"hf:{'./' * _is_nearby(str(base), file)}{base}"))
-        rows.append(runs_table.read_pairs("adapter_config.json", pairs)[0])
+            pairs.append(("architecture", f"hf:{base}"))
+        row = runs_table.read_pairs("adapter_config.json", pairs)[0]
+        nearby = bool(base) and _is_nearby(str(base), file)
+        rows.append(doubts.added(row, [doubts.local_base(f"./{base}")] * nearby))
     return rows
 
 

@@ -68,6 +68,11 @@ def found_in(name: str, value: str) -> Doubt | None:
     return doubt if doubt.value and doubt.kind else None
 
 
+def local_base(path: str) -> Doubt:
+    """That a model began from a folder, which may hold a private model."""
+    return Doubt("base_model_name_or_path", re.sub(r"[;@]", ",", path))
+
+
 def to_cell(doubts: Iterable[Doubt]) -> str:
     entries = (
         f"{one.name}={one.value}" + f" @ {one.origin.replace(';', ',')}" * bool(one.origin)

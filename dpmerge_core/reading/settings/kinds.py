@@ -430,8 +430,16 @@ def is_folder(model: str) -> bool:
 
 def _packing(s: _Setting) -> Kind | None:
     """packing=True, group_texts=True, pack_sequences=True."""
-    rest = s.own - _SWITCH - _NOT - vocabulary("sequence sequences sample samples text texts")
-    packs = rest in ({"packing"}, {"pack"}, {"packed"}) or s.own == {"group", "texts"}
+    rest = (
+        s.own
+        - _SWITCH
+        - _NOT
+        - vocabulary("sequence sequences sample samples text texts documents neat")
+    )
+    packs = rest in ({"packing"}, {"pack"}, {"packed"}) or s.own in (
+        {"group", "texts"},
+        {"concat", "tokens"},
+    )
     return Kind.PACKING if packs and s.active else None
 
 
@@ -449,6 +457,7 @@ def _resumed(s: _Setting) -> Kind | None:
     saved = re.search(r"\.(pth?|ckpt|safetensors|bin|tar)$|checkpoint-\d+/?$", s.value.text)
     named = named or bool(loading and saved and not s.column)
     exported = re.search(r"(^|[\\/])public[\\/]?$", s.value.text)
+    named = named or bool(exported and s.own & {"model", "pretrained"} and "/" in s.value.text)
     if s.words[-3:] == ("name", "or", "path"):
         named = named or bool(exported) or ("base" in s.own and is_folder(s.value.text))
     # finetune=True names no earlier model, and 'allow' only says what a tracker may do.

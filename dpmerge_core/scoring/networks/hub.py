@@ -47,7 +47,8 @@ def cached(repo: str, *files: str) -> Path:
     for suffix in ("json", "txt", "model", "safetensors"):
         command += ["--include", f"*.{suffix}"]
     raise Unscorable(
-        f"{files[0]} of {repo} is not on this machine, and dpmerge downloads nothing by itself.",
+        f"{files[0]} of {repo} is not on this machine, and dpmerge downloads nothing by itself. "
+        "If it is a model of your own, list it and name it as parent.",
         command=shlex.join(command),
     )
 

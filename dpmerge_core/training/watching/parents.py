@@ -116,8 +116,9 @@ def _exported(folder: Path) -> Iterator[Tensors]:
 def _same_rows(theirs: torch.Tensor, ours: torch.Tensor) -> bool:
     rows = min(len(theirs), len(ours))
     # The first row tells most tensors apart, at almost no cost.
-    return 2 * rows >= len(theirs) and all(
-        torch.equal(theirs[:end].to(ours), ours[:end]) for end in (min(rows, 1), rows)
+    return 2 * rows >= len(theirs) and any(
+        all(torch.equal(theirs[:end].to(way).to(ours), ours[:end]) for end in (min(rows, 1), rows))
+        for way in (theirs.dtype, torch.bfloat16, torch.float16)  # It may have been cast twice.
     )
 
 
@@ -129,7 +130,8 @@ def check_exports(folders: Iterable[Path], tensors: Mapping[str, torch.Tensor]) 
     """
     alike = defaultdict(list)
     for tensor in tensors.values():
-        alike[tensor.shape[1:]].append(torch.atleast_1d(tensor.detach()))
+        if tensor.layout == torch.strided:
+            alike[tensor.shape[1:]].append(torch.atleast_1d(tensor.detach()))
 
     def holds(export: Tensors) -> bool:
         return all(
