@@ -7,7 +7,13 @@ from functools import partial
 from dpmerge_core.common.display import quoted
 from dpmerge_core.common.errors import Notice
 from dpmerge_core.formats.assessment import Assessment
-from dpmerge_core.formats.ledger import CONDITIONAL, PERMITTING, DecisionEntry, Proposal
+from dpmerge_core.formats.ledger import (
+    CONDITIONAL,
+    PERMITTING,
+    DecisionEntry,
+    Proposal,
+    ProposalEntry,
+)
 from dpmerge_core.ledger.state import LedgerState
 from dpmerge_core.merging.evaluation import Evaluation
 from dpmerge_core.portfolio.units import name_key
@@ -92,8 +98,14 @@ def standing(
     ours = ledger.with_sources(model.fingerprint for model in models if model.checkpoint)
 
     private = ledger.with_sources(m.fingerprint for m in models if m.checkpoint and m.steps)
-    if barred := _refused_elsewhere(ledger, dataset, private):
-        return Approval(needed=barred, barred=True)
+    elsewhere = _refusals_elsewhere(ledger, dataset, private)
+    approved = [
+        n for n, body in _decisions(ledger, dataset, private) if body.decision in PERMITTING
+    ]
+    for number, body in elsewhere:
+        barred = _binds_us(body, ledger, dataset, private)
+        if barred or number > max(approved, default=0):
+            return Approval(needed=_by_number(number, body), shared=ledger.shared, barred=barred)
 
     def about(fingerprints: set[str], names: set[str]) -> list[Decided]:
         """By name too, or a checkpoint in another precision would shed a refusal."""
@@ -102,6 +114,7 @@ def standing(
     related = about(ours, {model.name for model in models})
     refusals = _standing_refusals(related)
     needed = _needed(evaluation, ledger, dataset, ours, assessment, refusals)
+    needed = needed or next((_by_number(*one) for one in elsewhere), "")
     stands = partial(Approval, needed=needed, shared=ledger.shared)
     # All the weight may have moved to the table's other models.
     if not (related := related or about(set(), set(portfolio.names))):
@@ -135,16 +148,35 @@ def _decisions(
     ]
 
 
-def _refused_elsewhere(ledger: LedgerState, dataset: str, fingerprints: set[str]) -> str:
-    """It gives only the entry's number, since the reader may be in another project."""
+def _refusals_elsewhere(ledger: LedgerState, dataset: str, fingerprints: set[str]) -> list[Decided]:
     others = {name_key(body.dataset) for _, body in ledger.decisions} - {name_key(dataset)}
-    for other in sorted(others):
-        for number, body in _standing_refusals(_decisions(ledger, other, fingerprints)):
-            return (
-                f"Entry {number}, under another dataset, says '{body.decision}' of a merge of "
-                "these checkpoints."
-            )
-    return ""
+    each = (_standing_refusals(_decisions(ledger, other, fingerprints)) for other in sorted(others))
+    return [one for refusals in each for one in refusals]
+
+
+def _binds_us(
+    refusal: DecisionEntry, ledger: LedgerState, dataset: str, fingerprints: set[str]
+) -> bool:
+    """In a team, checkpoints belong to the dataset that had them first, so that two refusals
+    cannot lock each other. Otherwise a later approval is enough."""
+    entries: list[tuple[int, ProposalEntry | DecisionEntry]] = [
+        *ledger.proposals,
+        *ledger.decisions,
+    ]
+    _, first = min(
+        (number, name_key(body.dataset))
+        for number, body in entries
+        if any(one.fingerprint in fingerprints for one in body.proposal.inputs)
+    )
+    return (refusal.signed_in or ledger.shared) and first != name_key(dataset)
+
+
+def _by_number(number: int, refusal: DecisionEntry) -> str:
+    """The reader may be in another project."""
+    return (
+        f"Entry {number}, under another dataset, says '{refusal.decision}' of a merge of these "
+        "checkpoints."
+    )
 
 
 def _standing_refusals(related: list[Decided]) -> list[Decided]:

@@ -116,15 +116,26 @@ def test_a_refusal_follows_its_models(tmp_path):
         export(portfolio(tmp_path, row("a", 9, file="half.pt", dataset=DATASET)), [1])
 
 
-def test_only_its_own_dataset_lifts_a_refusal_or_reads_it(found, tmp_path):
-    sign_off(found, [1, 1], NO, comment="Confidential")
+def test_in_a_team_only_the_first_dataset_lifts_its_refusal_or_reads_it(found, tmp_path):
     moved = portfolio(tmp_path, row("x", 8, file="a.pt", dataset="Clinic"))
+    signoff.record(as_member("one"), shown(found, [1, 1]), NO, "The board", "Confidential")
     for act in (sign_off, export):
         with pytest.raises(Refused, match="Entry 1, under another dataset") as caught:
             act(moved, [1])
         assert not any(word in str(caught.value) for word in ("Confidential", "board", DATASET))
+    signoff.record(as_member("two"), shown(moved, [1]), NO, "Another board")
+    assert sign_off(found, [1, 1]).number == export(found, [1, 1]).approval == 3
+    with pytest.raises(Refused, match="Entry 2, under another dataset"):
+        export(found, [1, 2])
+
+
+def test_alone_a_refusal_under_another_name_needs_a_later_approval(found, tmp_path):
     sign_off(found, [1, 1])
-    assert export(moved, [1]).entry == 3
+    sign_off(portfolio(tmp_path, row("x", 8, file="a.pt")), [1], NO)
+    with pytest.raises(Refused, match="Entry 2, under another dataset"):
+        export(found, [1, 1])
+    sign_off(found, [1, 1])
+    assert export(found, [1, 1]).approval == 3
 
 
 def test_a_budget_of_its_own_does_not_let_another_dataset_take_the_checkpoints(found, tmp_path):
