@@ -12,9 +12,11 @@ def carrying(name: str, shown: object) -> dict[str, Any]:
     return {"on_click": st.session_state.update, "kwargs": {_NEW: {name: shown}}}
 
 
-def begin() -> None:
-    """A click whose run failed, or never came to its button, must not act in a later one."""
-    st.session_state[_NOW] = st.session_state.pop(_NEW, {})
+def begin() -> list[str]:
+    """A click whose run failed or was cut short must not act in a later one. This says so."""
+    left, new = st.session_state.get(_NOW), st.session_state.pop(_NEW, {})
+    st.session_state[_NOW] = new
+    return ["Your last click was not carried out. Click again."] * bool(left and not new)
 
 
 def keep() -> None:

@@ -34,11 +34,13 @@ _LARGE = """html { font-size: 18px; }
 
 def run(pages: Path) -> None:
     st.set_page_config(page_title="dpmerge", page_icon="⚖️", layout="wide")
-    clicks.begin()
+    dropped = clicks.begin()
     frame = st.container(gap=None)
     try:
         with working.shown_in(frame.empty()):
             with frame.container(gap=None):
+                with st.container():
+                    words.fail(dropped)
                 page = _top_of_team(pages) if access.team() else _top(pages, None)
             with frame.container():
                 page.run()

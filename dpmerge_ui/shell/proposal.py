@@ -1,6 +1,6 @@
 """The merge that the pages after Merge are about."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import streamlit as st
@@ -43,11 +43,13 @@ def current(*, on_record: bool = False) -> Proposal:
     with st.container(gap=None):
         space = state.workspace()
     now = _of(space)
-    if not (isinstance(space, ProjectSpace) and space.is_exploring) or _is_submitted(now, space):
+    if not (isinstance(space, ProjectSpace) and space.is_exploring):
         return now
     if not on_record:
         st.info("This is the copy that you are exploring, not the team's merge.")
         return now
+    if _is_submitted(now, space):
+        return _of(ProjectSpace(space.seat, with_copy=False), merge_as_in=now.settings)
     st.info("This is the team's merge, not the copy that you are exploring.")
     return _of(ProjectSpace(space.seat, with_copy=False))
 
@@ -59,12 +61,14 @@ def _is_submitted(now: Proposal, space: ProjectSpace) -> bool:
     return proposals.same_merge(ours, theirs) and ours.figure == theirs.figure
 
 
-def _of(space: Workspace) -> Proposal:
+def _of(space: Workspace, merge_as_in: Settings | None = None) -> Proposal:
     # Spinners come and go in a container of their own, so that they move nothing else.
     with st.container(gap=None):
         loaded = state.load(space)
         words.needs_models(loaded)
     settings = weights.settings_for(space, loaded.scorer)
+    if other := merge_as_in:
+        settings = replace(settings, method=other.method, weights=other.weights, delta=other.delta)
     merge = weights.merge_from(settings, loaded.portfolio)
     if merge is None:
         st.info("Tick at least one model on the Merge page.")

@@ -198,6 +198,16 @@ def test_a_viewers_drag_changes_nothing_for_the_team(project, clients):
     assert viewer.sliders(project)["weights"] == before
 
 
+def test_an_approver_can_go_back_to_the_submitted_merge(project, clients):
+    scientist, approver = clients("scientist"), clients("approver")
+    scientist.page(project, "report", "Submit for approval")
+    move = scientist.sliders(project) | {"index": 2, "typed": "90", "commit": True}
+    assert scientist.http.post("/dpmerge/move", json=move).status_code == 200
+    assert "This is not that proposal" in approver.page(project, "report")
+    sent = approver.page(project, "report", "Show the submitted merge")
+    assert "It is this one" in sent and "Record the decision" in sent
+
+
 def test_a_click_that_met_a_stopped_database_is_not_carried_out_later(project, clients, postgres):
     admin = clients("admin")
     admin.page(project, "report")
@@ -207,7 +217,7 @@ def test_a_click_that_met_a_stopped_database_is_not_carried_out_later(project, c
     finally:
         postgres.start()
     assert "the ledger cannot be used" in sent
-    assert "Submit for approval" in admin.page(project, "report")
+    assert "Your last click was not carried out" in admin.page(project, "report")
     assert projects.last_submitted(project, installation().read()) is None
 
 
