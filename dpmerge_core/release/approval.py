@@ -127,6 +127,8 @@ def standing(
             if body.decision in PERMITTING and refusals and refusals[-1][0] > number:
                 since = f"Since then, a merge of these models has had {_cited(refusals[-1])}"
                 return stands(None, (number, body), (since,))
+            if body.decision in PERMITTING and any(later > number for later, _ in elsewhere):
+                return stands(None, (number, body), ("A refusal has come since.",))
             return stands((number, body))
         if body.decision not in PERMITTING:
             break  # Going back to earlier answers does not undo it.

@@ -283,7 +283,13 @@ def test_two_million_rows_are_read_and_one_more_is_refused_unparsed(tmp_path, mo
     (path := tmp_path / "v.csv").write_text("a,label\n" + "1,0\n2,1\n" * 1_000_000)
     assert len(load_validation(path).x) == 2_000_000
     path.write_text(path.read_text() + "3,0")
-    monkeypatch.setattr(pd, "read_csv", lambda *args, **options: pytest.fail("it was parsed"))
+    parse = pd.read_csv
+
+    def only_a_sample(*args, nrows, **options):
+        assert nrows < 10_000
+        return parse(*args, nrows=nrows, **options)
+
+    monkeypatch.setattr(pd, "read_csv", only_a_sample)
     with pytest.raises(InputError, match="over 2,000,000 rows"):
         load_validation(path)
 

@@ -134,8 +134,10 @@ def test_alone_a_refusal_under_another_name_needs_a_later_approval(found, tmp_pa
     sign_off(portfolio(tmp_path, row("x", 8, file="a.pt")), [1], NO)
     with pytest.raises(Refused, match="Entry 2, under another dataset"):
         export(found, [1, 1])
-    sign_off(found, [1, 1])
-    assert export(found, [1, 1]).approval == 3
+    sign_off(found, [1, 2])
+    assert export(found, [1, 2]).approval == 3
+    with pytest.raises(Refused, match="A refusal has come since"):
+        export(found, [1, 1])
 
 
 def test_a_budget_of_its_own_does_not_let_another_dataset_take_the_checkpoints(found, tmp_path):

@@ -81,7 +81,7 @@ def test_verify_wants_every_shard_and_no_file_that_would_load_instead(exported):
     public = exported[2].folder / "public"
     shutil.move(shard := shards.listed(public / shards.INDEX)[0], public / "model.safetensors")
     missing, instead = dpmerge.verify(public).problems
-    assert shard.name in missing and "in place of the shards" in instead
+    assert shard.name in missing and "would load in place" in instead
 
 
 def test_watch_knows_the_export_under_new_adapters(exported):
