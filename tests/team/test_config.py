@@ -32,7 +32,7 @@ def read(tmp_path):
     ],
 )
 def test_without_sign_in_it_refuses_to_serve_beyond_localhost(text, tmp_path, cli, monkeypatch):
-    monkeypatch.setattr("dpmerge_core.cli.serve.start", lambda flags: pytest.fail("it started"))
+    monkeypatch.setattr("os.execv", lambda *command: pytest.fail("it started"))
     (tmp_path / "team.toml").write_text(text)
     status, _, said = cli("serve", "--config", tmp_path / "team.toml")
     assert status == 2 and "team.toml" in said and "localhost only" in said
