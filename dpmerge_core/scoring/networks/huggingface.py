@@ -201,9 +201,11 @@ def _saved_as(module: Any, shapes: Shapes) -> dict[str, str]:
     """save_pretrained gives some tensors their earlier names, as in GPT-NeoX's embed_out."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    state = {key: tensor.to("meta") for key, tensor in module.state_dict().items()}
-    if shapes.keys() <= state.keys():
+    own = module.state_dict()
+    if shapes.keys() <= own.keys():
         return {}
+    # Only the names are wanted, so a conversion works on shapes alone.
+    state = {key: torch.empty_like(tensor, device="meta") for key, tensor in own.items()}
     names = {id(tensor): key for key, tensor in state.items()}
     saved = revert_weight_conversion(module, dict(state))
     return {names[id(t)]: key for key, t in saved.items() if id(t) in names and key in shapes}
