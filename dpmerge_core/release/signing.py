@@ -1,5 +1,6 @@
 """Signatures in the OpenSSF Model Signing format, made and checked offline with a PEM key."""
 
+import ast
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -78,11 +79,19 @@ def problem(signed: Path, signature: Path, public_key: str | os.PathLike[str]) -
 
 def _differences(said: str) -> str:
     kinds = {
-        "Changed": r"Hash mismatch for '(.*?)': Expected",
-        "Added": r"Extra files found in model '.*?': (.*?)\"",
-        "Missing": r"Missing files in model '.*?': (.*?)\"",
+        "Changed": r"Hash mismatch for '(.*?)': Expected .*",
+        "Added": r"Extra files found in model '.*?': (.*)",
+        "Missing": r"Missing files in model '.*?': (.*)",
     }
-    found = {kind: [n for n in re.findall(form, said) if n != "."] for kind, form in kinds.items()}
+    # The message ends in a list's repr, whose quoting depends on the bytes of each hash.
+    try:
+        lines = ast.literal_eval(said.partition(": ")[2])
+    except (SyntaxError, ValueError):  # Worded otherwise: the refusal stands without names.
+        return ""
+    found = {
+        kind: [hit[1] for line in lines if (hit := re.fullmatch(form, line)) and hit[1] != "."]
+        for kind, form in kinds.items()
+    }
     return " ".join(f"{kind}: {', '.join(names)}." for kind, names in found.items() if names)
 
 

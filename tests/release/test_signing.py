@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import itertools
 import json
 import shutil
 import socket
@@ -100,6 +101,15 @@ def test_any_changed_missing_or_added_file_is_named(public, keys):
     assert "Added: extra.py. Missing: model.pt." in problems(public, keys)
     (public / "model.pt").symlink_to("extra.py")
     assert "symbolic link" in problems(public, keys)
+
+
+@pytest.mark.parametrize("mark", ["'", '"', "\\"])
+def test_a_file_is_named_whatever_its_hash_or_name_holds(public, keys, mark):
+    texts = (b"%d" % n for n in itertools.count())
+    text = next(one for one in texts if mark.encode() in hashlib.sha256(one).digest())
+    (public / "README.md").write_bytes(text)
+    (public / f"a{mark}b").touch()
+    assert f"Changed: README.md. Added: a{mark}b." in problems(public, keys)
 
 
 def test_a_damaged_signature_proves_nothing(public, keys):
