@@ -12,6 +12,7 @@ from typing import Any
 from dpmerge_core.common import limits
 from dpmerge_core.common.display import listing
 from dpmerge_core.common.errors import InputError, Notice
+from dpmerge_core.reading.text import one_line
 
 SIGNATURE = "model.sig"
 _PASSWORD = "DPMERGE_KEY_PASSWORD"
@@ -85,7 +86,7 @@ def _differences(said: str) -> str:
     }
     # The message ends in a list's repr, whose quoting depends on the bytes of each hash.
     try:
-        lines = ast.literal_eval(said.partition(": ")[2])
+        lines = [one_line(line) for line in ast.literal_eval(said.partition(": ")[2])]
     except (SyntaxError, ValueError):  # Worded otherwise: the refusal stands without names.
         return ""
     found = {

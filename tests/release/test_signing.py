@@ -112,6 +112,14 @@ def test_a_file_is_named_whatever_its_hash_or_name_holds(public, keys, mark):
     assert f"Changed: README.md. Added: a{mark}b." in problems(public, keys)
 
 
+@pytest.mark.parametrize("code", ["\n", "\r", "\x1b"])
+def test_a_name_with_a_control_code_is_listed_without_it(public, keys, code):
+    (public / f"a{code}b").touch()
+    (public / "c").touch()
+    said = problems(public, keys)
+    assert "Added: a b, c." in said and said.isprintable()
+
+
 def test_a_damaged_signature_proves_nothing(public, keys):
     text = (public / "model.sig").read_text()
     forged, bare = json.loads(text), json.loads(text)
